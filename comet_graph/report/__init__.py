@@ -1,0 +1,1 @@
+"""Plans and measurements, laid out for people."""

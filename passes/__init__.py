@@ -1,0 +1,1 @@
+"""Graph passes, one per file. `pipeline` lists them in order."""
