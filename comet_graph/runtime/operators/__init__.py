@@ -1,0 +1,34 @@
+"""ONNX operators as PyTorch functions, differentiated by autograd.
+
+Generated code calls them as `op.Gather(x, indices, axis=1)`: inputs by position, attributes by their ONNX names.
+Exported folders outlive releases, so a call never changes its meaning. Where opsets disagree, the compiler spells
+out the difference in the arguments.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from comet_graph.runtime.operators import (  # noqa: F401 (importing a family registers its operators)
+    activations,
+    arithmetic,
+    convolution,
+    creation,
+    indexing,
+    layout,
+    logic,
+    normalization,
+    pooling,
+    products,
+    reductions,
+    resize,
+    stochastic,
+)
+from comet_graph.runtime.operators.registry import OPERATORS
+
+VERSION = 1
+
+
+def __getattr__(name: str) -> Callable[..., Any]:
+    if name not in OPERATORS:
+        raise AttributeError(f"this release of comet-graph has no operator {name!r}")
+    return OPERATORS[name].function
