@@ -1,0 +1,70 @@
+"""What a back end implements, and which one a tensor gets."""
+
+import functools
+import importlib
+import warnings
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+
+from comet_graph.codec import reference, shapes_only
+from comet_graph.codec.grid import Grid
+from comet_graph.codec.layout import Layout
+from comet_graph.codec.packed import Buffer, Packed
+from comet_graph.codec.window import WindowTables
+from comet_graph.errors import CometWarning
+
+
+class Backend(Protocol):
+    """A module with these functions. Callers have checked every argument.
+
+    Tensors are dense, not empty, outside autograd and on one device. They are read and written in memory
+    order from `data_ptr()`, which is aligned only to the element size. `start` is the number of the element
+    that `out` begins with. Per-channel tensors are contiguous float32, with 1 or `layout.channels` entries.
+    """
+
+    def encode(self, x: Tensor, layout: Layout, grid: Grid, coder: str) -> Buffer: ...
+
+    def decode(
+        self, packed: Packed, start: int, out: Tensor, scale: Tensor | None, offset: Tensor | None, rectify: bool
+    ) -> None:
+        """`scale` and `offset` come together or not at all. `start` and out's size are multiples of `columns`."""
+
+    def statistics(self, x: Tensor) -> Tensor: ...
+
+    def pack_mask(self, x: Tensor, words: Tensor) -> None:
+        """x is bool or floating point. Fills all of `words`."""
+
+    def unpack_mask(self, words: Tensor, start: int, out: Tensor) -> None: ...
+
+    def apply_mask(self, words: Tensor, start: int, grad: Tensor, scale: float, out: Tensor) -> None:
+        """`grad` and `out` have one floating-point type and the mask's memory order, and may be one tensor."""
+
+    def pack_offsets(self, indices: Tensor, tables: WindowTables, inner: int, words: Tensor) -> None:
+        """Element i belongs to output pixel i // inner % len(tables.corners). Fills all of `words`."""
+
+    def unpack_offsets(self, words: Tensor, tables: WindowTables, inner: int, start: int, out: Tensor) -> None: ...
+
+
+def backend_for(x: Tensor) -> Backend:
+    if x.is_meta or isinstance(x, FakeTensor):
+        return shapes_only
+    return _device_backend("cpu" if x.is_cpu else x.device.type)
+
+
+@functools.cache
+def _device_backend(device_type: str) -> Backend:
+    """Imported on first use, because Numba and CuPy load slowly. Cached, so each warning comes once."""
+    if device_type == "cpu":
+        return reference
+    advice = "Only CPUs and NVIDIA GPUs have fast kernels."
+    if device_type == "cuda" and torch.version.hip is None:
+        try:
+            return importlib.import_module("comet_graph.codec.cuda")
+        except ImportError as error:
+            extra = "cuda12" if (torch.version.cuda or "").startswith("12") else "cuda13"
+            advice = f"For the CUDA kernels, run: pip install 'comet-graph[{extra}]' ({error})."
+    warnings.warn(f"Compressing {device_type} tensors with slow torch operations. {advice}", CometWarning, stacklevel=2)
+    return reference

@@ -1,0 +1,90 @@
+"""The grid that values are rounded to."""
+
+import enum
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from comet_graph.errors import CometError
+
+# The dither's hash: a Weyl sequence put through MurmurHash3's finaliser.
+COUNTER_FACTOR = 0x9E3779B1
+MIX_FACTORS = (0x85EBCA6B, 0xC2B2AE35)
+
+_LARGEST_STEP = float(np.finfo(np.float32).max)
+_SMALLEST_STEP = 2.0**-120  # below this, half a step and its reciprocal leave float32's normal range
+
+
+class Symbols(enum.Enum):
+    """How a position t = (x - origin) / step becomes an integer."""
+
+    PLAIN = 0  # one uniform grid
+    SIGNED = 1  # t == 0 has its own symbol, and the sign of t is exact
+    SPLIT = 2  # whether t > 0 is exact, and t <= 0 may have a wider step
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Where to round to. The error is at most |step| / 2, or `below` times that where SPLIT has t <= 0.
+
+    A packed tensor refers to `step` and `origin` without copying them, so never change them in place.
+    """
+
+    step: float | Tensor  # one number, or one per channel (dimension 1); a negative entry flips its channel
+    origin: Tensor | None = None
+    symbols: Symbols = Symbols.PLAIN
+    below: float = 1.0
+    seed: int | None = None  # None rounds to nearest; a seed gives subtractive dither
+
+    @property
+    def per_channel(self) -> bool:
+        return any(isinstance(part, Tensor) and part.numel() != 1 for part in (self.step, self.origin))
+
+    def fitted(self, x: Tensor) -> "Grid":
+        """This grid as back ends take it: checked, in float32 and on x's device."""
+        if not 1.0 <= self.below < math.inf:
+            raise CometError(f"A grid's `below` must be finite and at least 1, not {self.below}.")
+        step: float | Tensor
+        if isinstance(self.step, Tensor):
+            step = channel_values("step", self.step, x.shape, x.device)
+        else:
+            step = _towards_zero(float(self.step))
+        origin = None if self.origin is None else channel_values("origin", self.origin, x.shape, x.device)
+        return Grid(step, origin, self.symbols, self.below, self.seed)
+
+
+def channel_values(name: str, values: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """`values` as contiguous float32 on `device`, with one entry or one per channel of `shape`."""
+    channels = shape[1] if len(shape) > 1 else 1
+    if values.numel() not in (1, channels):
+        raise CometError(
+            f"`{name}` has {values.numel()} entries for a tensor of shape {tuple(shape)}. "
+            f"Give one, or {channels}: one for each index of dimension 1."
+        )
+    if values.requires_grad:
+        values = values.detach()
+    if values.dtype != torch.float32 or values.device != device:
+        values = values.to(device, torch.float32)
+    return values.contiguous()
+
+
+def dither_keys(seed: int) -> tuple[int, int]:
+    """Two 32-bit keys from one round of SplitMix64, so that neighbouring seeds share nothing."""
+    state = (int(seed) + 0x9E3779B97F4A7C15) % 2**64
+    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    state = (state ^ state >> 27) * 0x94D049BB133111EB % 2**64
+    state ^= state >> 31
+    return state % 2**32, state >> 32
+
+
+def _towards_zero(step: float) -> float:
+    """The nearest float32 that is no larger in size, because a larger step would loosen the bound."""
+    if not math.isfinite(step):
+        return step
+    if abs(step) < _SMALLEST_STEP:
+        return 0.0
+    fraction, exponent = math.frexp(max(-_LARGEST_STEP, min(step, _LARGEST_STEP)))
+    return math.ldexp(math.trunc(fraction * 2**24), exponent - 24)

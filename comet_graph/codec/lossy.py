@@ -1,0 +1,91 @@
+"""Error-bounded compression: checks the arguments and hands the work to a back end."""
+
+import torch
+from torch import Tensor
+
+from comet_graph.codec import backends
+from comet_graph.codec.grid import Grid, Symbols, channel_values
+from comet_graph.codec.layout import Rows, dense, layout_of
+from comet_graph.codec.packed import CODERS, FLOAT_TYPES, FORMAT_VERSION, Buffer, Packed, largest_size
+from comet_graph.errors import CometError
+
+_ADDRESSABLE_BYTES = 4 * 2**32  # the directory holds 32-bit word offsets
+
+
+def compress(tensor: Tensor, error_bound: float) -> Packed:
+    """Compress a floating-point tensor so that no value moves by more than `error_bound`.
+
+    Zeros, NaN and infinities come back exactly, and so does a dense layout such as channels-last.
+    """
+    if not float(error_bound) >= 0:
+        raise CometError(f"The error bound must be 0 or more, not {error_bound}.")
+    return encode(tensor, Grid(2 * min(float(error_bound), torch.finfo(torch.float32).max)))
+
+
+def decompress(packed: Packed) -> Tensor:
+    """The tensor that `compress` was given, within its error bound."""
+    if not isinstance(packed, Packed):
+        raise CometError(f"decompress() takes what compress() returned, not a {type(packed).__name__}.")
+    return decode(packed)
+
+
+def encode(x: Tensor, grid: Grid, coder: str = "blocks") -> Packed:
+    """Round x to `grid` and pack the symbols. The coder changes size and speed, never the decoded values."""
+    if coder not in CODERS:
+        raise CometError(f"There is no coder {coder!r}. Choose from {', '.join(CODERS)}.")
+    x = _dense_floats(x)
+    grid = grid.fitted(x)
+    layout = layout_of(x.shape, x.stride(), grid.per_channel)
+    if largest_size(layout, x.element_size()) > _ADDRESSABLE_BYTES:
+        raise CometError(f"A tensor of shape {tuple(x.shape)} could pack to over 16 GiB. Compress it in slices.")
+    if layout.count:
+        buffer = backends.backend_for(x).encode(x, layout, grid, coder)
+    else:
+        buffer = Buffer(x.new_empty(0, dtype=torch.uint8))
+    return Packed(buffer, layout, x.dtype, grid, coder)
+
+
+def decode(
+    packed: Packed,
+    rows: Rows = None,
+    *,
+    scale: Tensor | None = None,
+    offset: Tensor | None = None,
+    rectify: bool = False,
+) -> Tensor:
+    """The rounded tensor x̃, or the range `rows` of its first dimension.
+
+    With `scale` (default 1) or `offset` (default 0), the result is scale * (x̃ - origin) + offset.
+    With `rectify` it is 0 exactly where the original had t <= 0, and nowhere else.
+    """
+    if packed.version != FORMAT_VERSION:
+        raise CometError(f"This tensor was packed in format {packed.version}; this release reads {FORMAT_VERSION}.")
+    if rectify and packed.grid.symbols is Symbols.PLAIN:
+        raise CometError("PLAIN symbols don't keep the sign, so they can't be rectified. Use SIGNED or SPLIT.")
+    span = packed.layout.span(rows)
+    if span is None:
+        assert rows is not None
+        return decode(packed, scale=scale, offset=offset, rectify=rectify)[rows[0] : rows[1]].clone()
+    start, shape = span
+    out = packed.layout.empty(shape, packed.dtype, packed.device)
+    if scale is not None or offset is not None:
+        scale = channel_values("scale", out.new_ones(()) if scale is None else scale, shape, out.device)
+        offset = channel_values("offset", out.new_zeros(()) if offset is None else offset, shape, out.device)
+    if out.numel():
+        backends.backend_for(packed.buffer.data).decode(packed, start, out, scale, offset, rectify)
+    return out
+
+
+def statistics(x: Tensor) -> Tensor:
+    """The RMS, the non-zero share and the largest size of x's finite values, as float32 on x's device."""
+    x = _dense_floats(x)
+    if not x.numel():
+        return x.new_zeros(3, dtype=torch.float32)
+    return backends.backend_for(x).statistics(x)
+
+
+def _dense_floats(x: Tensor) -> Tensor:
+    if not isinstance(x, Tensor) or x.dtype not in FLOAT_TYPES:
+        found = x.dtype if isinstance(x, Tensor) else type(x).__name__
+        raise CometError(f"The codec takes float16, bfloat16, float32 and float64 tensors, not {found}.")
+    return dense(x)

@@ -1,0 +1,90 @@
+"""Packed tensors, and the constants of their byte format."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from comet_graph.codec.grid import Grid
+from comet_graph.codec.layout import Layout
+from comet_graph.codec.window import Window
+
+FORMAT_VERSION = 1
+CODERS = ("blocks", "lorenzo", "entropy")
+FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+SYMBOL_LIMIT = 2.0**23  # positions this far from the origin are not quantised
+RAW = 255  # the exception count that marks a raw chunk
+SLACK = 32  # zero bytes that end a buffer, so that vector loads may run past the last chunk
+SPARSE_TAIL = 0x8000  # set in a unary stream's length when its zero bytes are left out
+
+# Where each field of a chunk's header word starts. The exception count is at bit 0.
+CENTRE_AT, MODE_BASE_AT, MODE_PLANES_AT, ANCHOR_PLANES_AT, FAR_AT = 8, 16, 23, 26, 31
+
+# The kinds of block in the entropy coder.
+PLANES_ONLY, FROM_LOWEST, FROM_BLEND, FROM_PREVIOUS = range(4)
+
+# What a rectified positive value becomes if it rounds to 0. These survive flush-to-zero arithmetic.
+TINY = {torch.float16: 2.0**-24, torch.bfloat16: 2.0**-126, torch.float32: 2.0**-126, torch.float64: 2.0**-1022}
+
+
+def largest_size(layout: Layout, item_size: int) -> int:
+    """The most bytes that a packed tensor takes: every chunk raw, with its header and directory entry."""
+    return -(-layout.count * item_size // 4) * 4 + 10 * layout.chunks + SLACK
+
+
+class Buffer:
+    """The bytes of a packed tensor. A back end that learns their number late overrides `settle`."""
+
+    def __init__(self, data: Tensor) -> None:
+        self.data = data  # uint8; always decodable in stream order, but may be oversized until settled
+
+    def settle(self) -> Tensor:
+        """The bytes in an allocation of exactly their size. May wait for the device."""
+        return self.data
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """A floating-point tensor, compressed within an error bound."""
+
+    buffer: Buffer
+    layout: Layout
+    dtype: torch.dtype
+    grid: Grid
+    coder: str
+    version: int = FORMAT_VERSION
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.layout.shape
+
+    @property
+    def device(self) -> torch.device:
+        return self.buffer.data.device
+
+    @property
+    def nbytes(self) -> int:
+        """The memory held, without the grid, which the slices of a batch share. May wait for a GPU."""
+        return self.buffer.settle().numel()
+
+
+@dataclass(frozen=True, eq=False)
+class PackedBits:
+    """A mask or pooling offsets, stored exactly as bit planes of 32 elements."""
+
+    words: Tensor  # int32
+    layout: Layout
+    window: Window | None = None  # None for a mask
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.layout.shape
+
+    @property
+    def device(self) -> torch.device:
+        return self.words.device
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.words.numel()
