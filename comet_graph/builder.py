@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from comet_graph import annotations
 from comet_graph.annotations import Role
 
-OPSET = 19  # the first whose AveragePool and MaxPool agree with PyTorch on the last window
+OPSET = 19  # from here on, onnxruntime averages a window that hangs over the edge as Caffe does
 IR_VERSION = 10  # the first with metadata on nodes and values
 
 # Shapes are plain integers, and this prime stands for the batch size. It is larger than any real size, so
