@@ -1,0 +1,36 @@
+"""Turn Constant nodes into initializers, so that a weight is found wherever the exporter put it."""
+
+import numpy as np
+import onnx_ir as ir
+
+from comet_graph.annotations import Role, set_role
+from comet_graph.errors import CometError
+from comet_graph.passes.editing import add_initializer, describe, is_float, nodes_of, replace
+from comet_graph.passes.origin import has_made_up_name, is_from_pytorch
+
+_LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
+
+
+def lift_constants(model: ir.Model) -> None:
+    graph = model.graph
+    # PyTorch writes parameters as initializers, unless the module was frozen and has none at all.
+    weights_are_elsewhere = is_from_pytorch(model) and any(map(is_float, graph.initializers.values()))
+    for node in nodes_of(graph, "Constant"):
+        array, old = _contents(node), node.outputs[0]
+        value = add_initializer(graph, f"{old.name}/value" if old.is_graph_output() else str(old.name), array)
+        if weights_are_elsewhere and has_made_up_name(value):
+            set_role(value, Role.CONSTANT, "a constant in the exported module's code")
+        replace(old, value)
+        graph.remove(node, safe=True)
+
+
+def _contents(node: ir.Node) -> np.ndarray:
+    if len(node.attributes) == 1 and len(node.outputs) == 1:
+        (attribute,) = node.attributes.values()
+        if attribute.name in _LITERALS:
+            return np.array(attribute.value, dtype=_LITERALS[attribute.name])
+        if attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype != ir.DataType.STRING:
+            return attribute.as_tensor().numpy()
+    raise CometError(
+        f"{describe(node)} has the attributes {list(node.attributes)}. Give it one dense, numeric `value`."
+    )

@@ -1,0 +1,88 @@
+"""The passes that prepare an imported graph for training, in order."""
+
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass
+
+from comet_graph import annotations, ops
+from comet_graph.passes import origin
+from comet_graph.passes.assign_roles import assign_roles
+from comet_graph.passes.check_nodes import check_nodes
+from comet_graph.passes.choose_example import choose_example, match_input_shapes
+from comet_graph.passes.editing import prune
+from comet_graph.passes.find_dropout_masks import find_dropout_masks
+from comet_graph.passes.fold_constants import fold_constants
+from comet_graph.passes.free_batch import free_batch
+from comet_graph.passes.freeze_weights import freeze_weights
+from comet_graph.passes.infer_sizes import infer_sizes
+from comet_graph.passes.lift_constants import lift_constants
+from comet_graph.passes.normalize_batch_norm import normalize_batch_norm
+from comet_graph.passes.normalize_dropout import normalize_dropout
+from comet_graph.passes.reinitialize import reinitialize
+from comet_graph.passes.replace_classifier import replace_classifier
+from comet_graph.passes.select_outputs import drop_unused, select_outputs
+from comet_graph.passes.simplify_nodes import simplify_nodes
+from comet_graph.passes.tracing import Tracer
+from comet_graph.passes.untie_weights import untie_weights
+from comet_graph.passes.upgrade_opset import upgrade_opset
+from comet_graph.passes.warn_folded_batch_norm import warn_folded_batch_norm
+
+
+def prepare(
+    model: ir.Model,
+    *,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    outputs: Sequence[str] | None = None,
+    reinit: bool = False,
+    classes: int | None = None,
+    freeze: Sequence[str] = (),
+    unfreeze: Sequence[str] = (),
+) -> ir.Model:
+    """Edit `model` in place into the prepared graph, and return it.
+
+    That is a valid ONNX model with inference behaviour and a free batch size, in which every initializer has a
+    role and every value a type and sizes (see `annotations`).
+    """
+    graph, foreign = model.graph, not origin.is_ours(model)
+    with origin.refusals_naming(origin.source(model)):
+        given = match_input_shapes(graph, input_shapes if foreign else None)
+        graph.opset_imports.setdefault("", 13)
+
+        # One form for what exporters write in many.
+        select_outputs(graph, outputs)
+        check_nodes(graph)
+        lift_constants(model)
+        upgrade_opset(model)
+        untie_weights(model)
+        normalize_batch_norm(graph)
+        normalize_dropout(graph)
+        drop_unused(graph)
+        ops.check_supported(model)
+
+        # From here on, types and shapes are known.
+        tracer = Tracer(graph)
+        example, trace = choose_example(tracer, given)
+        simplify_nodes(graph, trace)
+        find_dropout_masks(model, trace)
+        prune(graph)
+
+        # What trains, and from where.
+        trace = tracer.run(example.shapes)
+        assign_roles(model)
+        if foreign:
+            warn_folded_batch_norm(model)
+        if reinit and foreign:
+            reinitialize(graph, trace)
+        if classes is not None:
+            replace_classifier(tracer, example.shapes, classes)
+        freeze_weights(graph, freeze, unfreeze)
+
+        # Any batch size.
+        if annotations.fixed_batch(model) is None:
+            example = free_batch(model, tracer, example, given)
+        else:
+            example = example.with_fixed_batch()
+        fold_constants(graph, infer_sizes(tracer, example))
+        NameFixPass()(model)
+    return model
