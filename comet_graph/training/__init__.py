@@ -1,1 +1,1 @@
-"""The train command: data, loop and checkpoints."""
+"""`comet-graph train`. Start reading at `session.train`."""

@@ -1,0 +1,209 @@
+"""Decides how stored samples become a network's input, and refuses those that can't."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from comet_graph.errors import CometError, CometWarning
+from comet_graph.recipe import Feed
+from comet_graph.training.data.dataset import holds_files, smaller_end_is_last
+from comet_graph.training.data.folders import open_image
+from comet_graph.training.data.transforms import Geometry, Transform
+from comet_graph.training.settings import Settings
+
+_IMAGENET = {3: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), 1: ((0.449,), (0.226,))}
+_CENTRE_SHARE = 0.875  # validation sees the middle 224 of 256 pixels when training crops
+_SMALL = 64  # pictures up to this size are shifted, since a random crop leaves too little of them
+_ESTIMATE_FROM = 2000  # samples
+
+
+@dataclass(frozen=True)
+class Input:
+    """One input of the network, without its batch dimension."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    free: tuple[bool, ...]
+
+    def accepts(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) == len(self.shape) and all(
+            free or size == wanted for size, wanted, free in zip(shape, self.shape, self.free, strict=True)
+        )
+
+    @property
+    def channels_last(self) -> bool:
+        return not self.free[-1] and (self.free[0] or smaller_end_is_last(self.shape))
+
+
+def sample_shape(samples: np.ndarray) -> tuple[int, ...]:
+    """The first sample's shape, channels first if it is a picture."""
+    shape = open_image(samples[0]).shape if holds_files(samples) else samples.shape[1:]
+    if len(shape) == 2:
+        return (1, *shape)
+    if len(shape) == 3 and (holds_files(samples) or smaller_end_is_last(shape)):
+        return (shape[2], *shape[:2])
+    return shape
+
+
+def is_picture(samples: np.ndarray, wanted: Input) -> bool:
+    numeric = wanted.dtype.is_floating_point or wanted.dtype == torch.uint8
+    return holds_files(samples) or (numeric and len(wanted.shape) == 3 and samples.ndim in (3, 4))
+
+
+def arrange(samples: np.ndarray, wanted: Input) -> np.ndarray:
+    """A view of arrays that aren't pictures in the input's shape: a channel axis may be added or moved."""
+    if samples.dtype.kind == "f" and not wanted.dtype.is_floating_point:
+        raise CometError(f"Input {wanted.name!r} takes whole numbers, and the data is {samples.dtype}. Convert it.")
+    views = [samples, samples[:, None], samples[..., None]]
+    if samples.ndim > 2:
+        views += [np.moveaxis(samples, -1, 1), np.moveaxis(samples, 1, -1)]
+    for view in views:
+        if wanted.accepts(view.shape[1:]):
+            return view
+    if (math.prod(samples.shape[1:]),) == wanted.shape:
+        return samples.reshape(len(samples), -1)
+    raise _wrong_shape(samples.shape[1:], wanted, "")
+
+
+def fit(
+    samples: np.ndarray, wanted: Input, settings: Settings, augment: tuple[str, ...], feed: Feed | None, training: bool
+) -> Transform:
+    """`samples` are the training ones in both phases. `augment` is what is usual for them."""
+    transform = Transform(wanted.dtype)
+    if is_picture(samples, wanted):
+        transform.geometry = _layout(samples, wanted, settings, feed)
+        if feed and not settings.augment:
+            _crop_as_caffe(transform.geometry, samples, feed, training)
+        else:
+            _crop(transform.geometry, samples, settings.augment or _usual(augment, transform.geometry), training)
+    elif set(settings.augment) - {"none"} or settings.resize:
+        raise CometError(f"--augment and --resize are for 2-D pictures, and input {wanted.name!r} is {wanted.shape}.")
+    if wanted.dtype.is_floating_point:
+        _normalise(transform, samples, settings, feed)
+    return transform
+
+
+def _wrong_shape(shape: tuple[int, ...], wanted: Input, advice: str) -> CometError:
+    sizes = ", ".join("any" if free else str(size) for size, free in zip(wanted.shape, wanted.free, strict=True))
+    return CometError(
+        f"The samples have shape {shape}, and the network's input {wanted.name!r} takes ({sizes}). {advice}"
+        f"If the network works at other sizes, set one with --input-shape {wanted.name}=1,..."
+    )
+
+
+def _layout(samples: np.ndarray, wanted: Input, settings: Settings, feed: Feed | None) -> Geometry:
+    """Channels and size. Files are always brought to the network's; arrays only when asked."""
+    last = len(wanted.shape) == 3 and wanted.channels_last
+    shape = wanted.shape[-1:] + wanted.shape[:-1] if last else wanted.shape
+    if holds_files(samples):
+        if len(shape) != 3 or shape[0] not in (1, 3):
+            raise CometError(
+                f"Image files have 1 or 3 channels, a height and a width, and the network's input {wanted.name!r} "
+                f"takes {wanted.shape}. Save other data as .npz arrays."
+            )
+        return Geometry(shape[0], (shape[1], shape[2]), channels_last=last, bgr=bool(feed) and shape[0] == 3)
+
+    stored = sample_shape(samples)
+    stored_last = stored != samples.shape[1:]
+    if wanted.accepts(samples.shape[1:]):  # laid out as the network is, whichever end is smaller
+        stored_last = last
+        stored = samples.shape[-1:] + samples.shape[1:-1] if last else samples.shape[1:]
+    if wanted.accepts(stored[1:] + stored[:1] if last else stored) and not settings.resize:
+        shape = stored
+    geometry = Geometry(shape[0], (shape[1], shape[2]), stored_last, channels_last=last)
+    large_enough = min(stored[1] - shape[1], stored[2] - shape[2]) >= 0
+    caffe_fits = feed is not None and stored[0] == shape[0] and (feed.resize or (feed.crop_size and large_enough))
+    convertible = stored[0] == shape[0] or {stored[0], shape[0]} == {1, 3}
+    if stored != shape and not caffe_fits:
+        if not (settings.resize and convertible):
+            raise _wrong_shape(stored, wanted, "Add --resize to fit the samples to it. " if convertible else "")
+        geometry.resize = list(geometry.size)
+    return geometry
+
+
+def _usual(augment: tuple[str, ...], geometry: Geometry) -> tuple[str, ...]:
+    small = max(geometry.size) <= _SMALL
+    return tuple("shift" if name == "crop" and small else name for name in augment)
+
+
+def _crop(geometry: Geometry, samples: np.ndarray, augment: tuple[str, ...], training: bool) -> None:
+    geometry.shift = training and "shift" in augment
+    geometry.flip = training and "flip" in augment
+    height, width = geometry.size
+    if training and "crop" in augment:
+        geometry.resize, geometry.crop = None, "resized"
+    elif holds_files(samples):
+        share = _CENTRE_SHARE if "crop" in augment else 1
+        sides = [height] if height == width else [height, width]
+        geometry.resize, geometry.crop = [round(side / share) for side in sides], "centre"
+    elif not geometry.resize and samples[0].size != geometry.channels * height * width:
+        geometry.resize = list(geometry.size)
+
+
+def _crop_as_caffe(geometry: Geometry, samples: np.ndarray, feed: Feed, training: bool) -> None:
+    geometry.flip = feed.mirror and training
+    geometry.resize = feed.resize or geometry.resize
+    if feed.crop_size:
+        geometry.crop = "random" if training else "centre"
+    if holds_files(samples) and not geometry.resize:
+        # Caffe's tools squash images to one size as they fill the database: 256 for the usual crops.
+        stored = max(256, feed.crop_size) if feed.crop_size and feed.crop_size >= 224 else None
+        share = _CENTRE_SHARE if feed.crop_size else 1
+        geometry.resize = [stored or round(side / share) for side in geometry.size]
+
+
+def _normalise(transform: Transform, samples: np.ndarray, settings: Settings, feed: Feed | None) -> None:
+    geometry = transform.geometry
+    channels = geometry.channels if geometry else (samples.shape[1] if samples.ndim > 1 else 1)
+    unit = 255 if holds_files(samples) or samples.dtype == np.uint8 else 1
+    if feed:
+        transform.std = (1 / feed.scale,)
+        transform.mean = tuple(feed.mean_values) or (0.0,)
+        if feed.mean_file and not settings.mean:
+            _use_mean_file(transform, samples, Path(feed.mean_file))
+    elif holds_files(samples):
+        transform.mean, transform.std = (tuple(unit * n for n in numbers) for numbers in _IMAGENET[channels])
+    elif unit == 255:
+        transform.mean, transform.std = _statistics(samples, geometry)
+    transform.mean = tuple(unit * n for n in settings.mean) or transform.mean
+    transform.std = tuple(unit * n for n in settings.std) or transform.std
+    for name, numbers in (("mean", transform.mean), ("std", transform.std)):
+        if len(numbers) not in (1, channels):
+            raise CometError(f"The {name} has {len(numbers)} values for {channels} channels. Set it with --{name}.")
+
+
+def _use_mean_file(transform: Transform, samples: np.ndarray, file: Path) -> None:
+    from comet_graph.importers.caffe import read_mean
+
+    geometry = transform.geometry
+    if geometry is None or not file.is_file():
+        message = f"The net's mean_file {file} is missing or unusable, so the data's own channel means are subtracted."
+        warnings.warn(message, CometWarning, stacklevel=1)
+        transform.mean = _statistics(samples, geometry)[0]
+        return
+    mean = torch.tensor(read_mean(file), dtype=torch.float32)
+    size = tuple(geometry.resize or sample_shape(samples)[1:])
+    if mean.shape == (geometry.channels, *size) and geometry.crop != "resized":
+        geometry.mean_image = mean
+    else:
+        transform.mean = tuple(mean.mean((1, 2)).tolist())
+
+
+def _statistics(samples: np.ndarray, geometry: Geometry | None) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Each channel's mean and standard deviation, from evenly spaced samples."""
+    count = 200 if holds_files(samples) else max(16, min(_ESTIMATE_FROM, 2**24 // samples[0].size))
+    some = samples[:: max(1, len(samples) // count)]
+    if geometry is None:
+        values = torch.tensor(some).reshape(1, -1)
+    else:
+        resize = [32, 32] if holds_files(samples) else None
+        plain = Geometry(geometry.channels, geometry.size, geometry.stored_channels_last, resize, bgr=geometry.bgr)
+        values = plain(some, None)[0].transpose(0, 1).flatten(1)
+    std, mean = torch.std_mean(values.float(), dim=1)
+    # Rounding hides the order of summation, which changes with the number of threads.
+    return tuple(round(n, 1) for n in mean.tolist()), tuple(round(n, 1) or 1.0 for n in std.tolist())
