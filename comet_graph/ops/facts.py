@@ -62,7 +62,7 @@ class Facts:
 
     def is_activation(self, value: ir.Value) -> bool:
         """A floating-point tensor with rows, computed from the contents of a graph input."""
-        return value in self._data and is_float(value) and rank(value) > 0
+        return value in self._data and is_float(value) and rank(value) >= 2
 
     def may_need_gradient(self, value: ir.Value) -> bool:
         return value in self._differentiable

@@ -41,7 +41,7 @@ def _problems(graph: ir.Graph) -> Iterator[tuple[str, str]]:
             f"node {node.name!r}" if node.name or not node.outputs else f"the node that writes {node.outputs[0].name!r}"
         )
         if find_operator(node) is None:
-            yield f"operator {label}", place
+            yield f"operator {label}{_advice(node.op_type)}", place
             continue
         try:
             resolve(node)
@@ -50,6 +50,14 @@ def _problems(graph: ir.Graph) -> Iterator[tuple[str, str]]:
             continue
         for kind in sorted({kind for value in node.outputs if (kind := _unsupported_type(value))}):
             yield f"{label} with type {kind}", place
+
+
+def _advice(op_type: str) -> str:
+    if any(word in op_type for word in ("Quantize", "Dequantize", "QLinear", "Integer")):
+        return " (integer weights cannot train, so use the model from before quantisation)"
+    if op_type in ("If", "Loop", "Scan"):
+        return " (control flow must not depend on the data, so export by tracing and not by scripting)"
+    return ""
 
 
 def _unsupported_type(value: ir.Value) -> str | None:

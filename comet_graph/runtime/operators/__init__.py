@@ -11,16 +11,21 @@ from typing import Any
 from comet_graph.runtime.operators import (  # noqa: F401 (importing a family registers its operators)
     activations,
     arithmetic,
+    attention,
     convolution,
     creation,
     indexing,
     layout,
     logic,
+    losses,
     normalization,
     pooling,
     products,
+    recurrent,
     reductions,
     resize,
+    sampling,
+    spectra,
     stochastic,
 )
 from comet_graph.runtime.operators.registry import OPERATORS

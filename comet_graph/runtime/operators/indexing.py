@@ -9,8 +9,8 @@ from torch import Tensor
 from comet_graph.runtime.operators.common import Outputs, along, first, from_start, matching
 from comet_graph.runtime.operators.registry import Keeps, operator
 
-Reduction = Literal["none", "add", "mul", "max", "min"]
-_TORCH_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
+_TORCH_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 
 
 @operator(Keeps.INDICES)

@@ -116,10 +116,13 @@ def Pad(
     full = [0] * (2 * x.ndim)
     for axis, begin, end in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
         full[axis], full[axis + x.ndim] = begin, end
+    crops = torch_pads([min(n, 0) for n in full])
     if mode == "constant":
-        return F.pad(x, torch_pads(full), value=0 if value is None or not value.numel() else value.item())
-    if min(full, default=0) < 0:
-        x = F.pad(x, torch_pads([min(n, 0) for n in full]))
+        fill = 0 if value is None or not value.numel() else value.item()
+        x = F.pad(x, torch_pads([max(n, 0) for n in full]), value=fill)
+        return F.pad(x, crops) if any(crops) else x
+    if any(crops):
+        x = F.pad(x, crops)
     for axis in chosen:
         begin, end = max(full[axis], 0), max(full[axis + x.ndim], 0)
         if begin or end:

@@ -27,7 +27,7 @@ def BatchNormalization(
         return BatchNormalization(
             x[:, None], scale, bias, mean, var, epsilon=epsilon, momentum=momentum, training=training
         )[:, 0]
-    mixed = not scale.dtype == mean.dtype == x.dtype and not (scale.dtype == mean.dtype == widened(x[:0]).dtype)
+    mixed = scale.dtype != mean.dtype or scale.dtype not in (x.dtype, torch.promote_types(x.dtype, torch.float32))
     if not training and (mean.requires_grad or var.requires_grad or mixed):
         # Torch's kernel gives no gradient to statistics that the graph computes.
         factor = along(scale * torch.rsqrt(var + epsilon), 1, x.ndim)
@@ -106,5 +106,5 @@ def LpNormalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 @operator(Keeps.INPUTS)
 def LRN(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
     # For an even size, ONNX's window reaches further up the channels and torch's further down.
-    squares = F.pad(x.square().reshape(x.shape[0], 1, x.shape[1], -1), (0, 0, (size - 1) // 2, size // 2))
-    return x / (bias + alpha * F.avg_pool2d(squares, (size, 1), 1).reshape(x.shape)) ** beta
+    squares = F.pad(widened(x).square().reshape(x.shape[0], 1, x.shape[1], -1), (0, 0, (size - 1) // 2, size // 2))
+    return (x / (bias + alpha * F.avg_pool2d(squares, (size, 1), 1).reshape(x.shape)) ** beta).to(x.dtype)

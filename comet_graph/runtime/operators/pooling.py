@@ -77,6 +77,12 @@ def AveragePool(
     if shape.suits_torch_pooling and shape.spans == shape.kernel and x.ndim < 5:  # torch's 3-D form has more limits
         pool = for_rank(x, F.avg_pool1d, F.avg_pool2d)
         return pool(x, shape.kernel, shape.strides, shape.begins, bool(ceil_mode), bool(count_include_pad))
+    if ceil_mode and count_include_pad and shape.spans != shape.kernel and max(shape.overhang(x.shape[2:])) > 0:
+        # Without dilations, PyTorch and Caffe settle it: what lies beyond the padding doesn't count.
+        raise ValueError(
+            "with dilations, ceil_mode and count_include_pad, ONNX's reference and onnxruntime divide the last"
+            " window by different counts. Pad explicitly instead of using ceil_mode"
+        )
     counted = _padded(x.new_ones(1, 1, *x.shape[2:]), shape, ceil_mode, count_include_pad, 0)
     return _window_sums(_padded(x, shape, ceil_mode, 0, 0), shape) / _window_sums(counted, shape).clamp(min=1)
 

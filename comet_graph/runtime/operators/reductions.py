@@ -89,12 +89,12 @@ def ReduceSumSquare(x: Tensor, axes: Ints | None = None, *, keepdims: int = 1, n
 
 @operator(Keeps.OUTPUT, host=(1,))
 def ReduceLogSum(x: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
-    return _reduce(lambda x, axes: _real(x).sum(axes).log(), x, axes, keepdims, noop_with_empty_axes)
+    return _reduce(lambda x, axes: widened(x).sum(axes).log().to(x.dtype), x, axes, keepdims, noop_with_empty_axes)
 
 
 @operator(Keeps.BOTH, host=(1,))
 def ReduceLogSumExp(x: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
-    return _reduce(lambda x, axes: _real(x).logsumexp(axes), x, axes, keepdims, noop_with_empty_axes)
+    return _reduce(lambda x, axes: widened(x).logsumexp(axes).to(x.dtype), x, axes, keepdims, noop_with_empty_axes)
 
 
 def _position(function: Callable[..., Tensor], x: Tensor, axis: int, keepdims: int, last: int) -> Tensor:
