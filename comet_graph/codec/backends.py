@@ -58,7 +58,7 @@ def backend_for(x: Tensor) -> Backend:
 def _device_backend(device_type: str) -> Backend:
     """Imported on first use, because Numba and CuPy load slowly. Cached, so each warning comes once."""
     if device_type == "cpu":
-        return reference
+        return importlib.import_module("comet_graph.codec.cpu")
     advice = "Only CPUs and NVIDIA GPUs have fast kernels."
     if device_type == "cuda" and torch.version.hip is None:
         try:

@@ -1,5 +1,7 @@
 """Exact packing of masks and pooling offsets: checks the arguments and hands the work to a back end."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
@@ -109,6 +111,6 @@ def _pixel_stride(layout: Layout, spatial: int) -> int | None:
     axes = [(n, s) for n, s in zip(layout.shape[-spatial:], layout.strides[-spatial:], strict=True) if n > 1]
     if not axes or not layout.count:
         return max(layout.count, 1)
-    if any(outer != size * stride for (_, outer), (size, stride) in zip(axes, axes[1:], strict=False)):
+    if any(outer != size * stride for (_, outer), (size, stride) in itertools.pairwise(axes)):
         return None
     return axes[-1][1]

@@ -1,0 +1,101 @@
+"""The coders of `reference/coders.py`, on a [slot][block] tile. A vector here has one lane per block."""
+
+from typing import NamedTuple
+
+from comet_graph.codec.cpu.code import Array, Code
+from comet_graph.codec.cpu.values import I32, Value
+from comet_graph.codec.layout import BLOCK, CHUNK
+from comet_graph.codec.packed import FROM_BLEND, FROM_LOWEST, FROM_PREVIOUS, PLANES_ONLY
+
+
+class Headers(NamedTuple):
+    modes: Value
+    anchors: Value
+
+
+def zigzag(values: Value) -> Value:
+    return (values << 1) ^ values.signed_shift(31)
+
+
+def plane_counts(modes: Value, coder: str) -> Value:
+    return modes >> {"blocks": 0, "lorenzo": 1, "entropy": 2}[coder]
+
+
+def uses_unary(modes: Value) -> Value:
+    return modes & 3 != PLANES_ONLY
+
+
+def choose_headers(code: Code, tile: Array, coder: str) -> Headers:
+    first = tile.load(0, BLOCK)
+    lowest, highest, total = code.variable(first), code.variable(first), code.variable(first)
+    with code.loop(BLOCK, CHUNK, BLOCK) as row:
+        symbols = tile.load(row, BLOCK)
+        lowest.value, highest.value = lowest.value.min(symbols), highest.value.max(symbols)
+        total.value += symbols
+    width = (highest.value - lowest.value).bit_length()
+    if coder == "blocks":
+        return Headers(width, lowest.value)
+    if coder == "entropy":
+        return _choose_rice(code, tile, lowest.value, total.value, width)
+
+    any_bits = code.variable(first.like(0))
+    with code.loop(BLOCK, CHUNK, BLOCK) as row:
+        any_bits.value |= zigzag(tile.load(row, BLOCK) - tile.load(row - BLOCK, BLOCK))
+    step_width = any_bits.value.bit_length()
+    narrower = step_width < width
+    return Headers(narrower.select(step_width * 2 + 1, width * 2), narrower.select(first, lowest.value))
+
+
+def _choose_rice(code: Code, tile: Array, lowest: Value, total: Value, width: Value) -> Headers:
+    first, mean = tile.load(0, BLOCK), (total + 16).signed_shift(5)
+    blended, steps = code.variable(zigzag(first - mean)), code.variable(first.like(0))
+    with code.loop(BLOCK, CHUNK, BLOCK) as row:
+        symbols, previous = tile.load(row, BLOCK), tile.load(row - BLOCK, BLOCK)
+        blended.value += zigzag(symbols - (previous + (mean + 1)).signed_shift(1))
+        steps.value += zigzag(symbols - previous)
+
+    kind, anchors, least = first.like(FROM_LOWEST), lowest, total - lowest * BLOCK
+    for other_kind, other_anchors, other in ((FROM_BLEND, mean, blended.value), (FROM_PREVIOUS, first, steps.value)):
+        smaller = other < least
+        kind, anchors, least = (
+            smaller.select(other_kind, kind),
+            smaller.select(other_anchors, anchors),
+            least.min(other),
+        )
+    planes = ((least + 13) >> 6).bit_length()
+    shorter = (planes + 1) * 32 + ((least + 13) >> planes) - 13 < width * 32
+    return Headers(shorter.select(planes * 4 + kind, width * 4 + PLANES_ONLY), shorter.select(anchors, lowest))
+
+
+class _Predictor:
+    """All three predictors as ((previous & mask) + base) >> halving, so that each lane can have its own."""
+
+    def __init__(self, headers: Headers, coder: str) -> None:
+        modes, anchors = headers
+        never = modes.like(0) != 0
+        blends = modes & 3 == FROM_BLEND if coder == "entropy" else never
+        follows = {"blocks": never, "lorenzo": modes & 1 != 0, "entropy": modes & 3 >= FROM_BLEND}[coder]
+        self.signed = follows.to(I32)  # 1 where residuals are zigzagged
+        self._mask, self._halving = -self.signed, blends.to(I32)
+        self._base = blends.select(anchors + 1, follows.select(0, anchors))
+
+    def after(self, previous: Value) -> Value:
+        return ((previous & self._mask) + self._base).signed_shift(self._halving)
+
+
+def to_residuals(code: Code, tile: Array, headers: Headers, coder: str) -> None:
+    predictor, previous = _Predictor(headers, coder), code.variable(headers.anchors)
+    with code.loop(0, CHUNK, BLOCK) as row:
+        symbols = tile.load(row, BLOCK)
+        miss = symbols - predictor.after(previous.value)
+        tile.store(row, miss if coder == "blocks" else (miss << predictor.signed) ^ miss.signed_shift(31))
+        previous.value = symbols
+
+
+def to_symbols(code: Code, tile: Array, headers: Headers, coder: str) -> None:
+    predictor, previous = _Predictor(headers, coder), code.variable(headers.anchors)
+    with code.loop(0, CHUNK, BLOCK) as row:
+        residuals = tile.load(row, BLOCK)
+        miss = (residuals >> predictor.signed) ^ -(residuals & predictor.signed)
+        previous.value = predictor.after(previous.value) + miss
+        tile.store(row, previous.value)

@@ -1,0 +1,101 @@
+"""The kernel that decodes a range of elements: a coder reads each chunk into a tile, which is then restored."""
+
+from typing import NamedTuple
+
+import torch
+
+from comet_graph.codec.cpu.chunks import ReadJob
+from comet_graph.codec.cpu.code import Array, Code
+from comet_graph.codec.cpu.encoder import TensorKernel
+from comet_graph.codec.cpu.floats import from_stored, stored_type, to_stored
+from comet_graph.codec.cpu.kernels import Field, read_job, shared_parts
+from comet_graph.codec.cpu.rounding import Rounding
+from comet_graph.codec.cpu.tiles import marked_slots
+from comet_graph.codec.cpu.values import I16, I32, I64, Value
+from comet_graph.codec.grid import Symbols
+from comet_graph.codec.layout import BLOCK
+from comet_graph.codec.packed import RAW
+
+
+class DecodeFields(NamedTuple):
+    """The fields of the job that follow the geometry and the grid."""
+
+    data: Field
+    read_chunk: Field  # the coder's kernel
+    output: Field
+    scale: Field
+    scale_entries: Field
+    offset: Field
+    offset_entries: Field
+    rescaled: Field  # if not, scale is 1 and offset is the origin
+    rectify: Field
+
+
+def decode(code: Code, job: Array, dtype: torch.dtype, symbols: Symbols) -> None:
+    decoder = _Decoder(code, job, dtype, symbols)
+    with shared_parts(code, job, decoder.parts) as part, code.loop(*decoder.chunks_of(part)) as chunk:
+        decoder.read(chunk)
+
+
+class _Decoder(TensorKernel):
+    def __init__(self, code: Code, job: Array, dtype: torch.dtype, symbols: Symbols) -> None:
+        super().__init__(code, job, dtype, symbols)
+        self._fields = read_job(self.own_fields, DecodeFields)
+        self._output = code.array(self._fields.output, stored_type(dtype)).at(-self.geometry.start)
+
+    def read(self, chunk: Value) -> None:
+        code, words = self.code, self.code.array(self._fields.data, I32)
+        source = words.at(words[chunk])
+        count, stored = source[0] & 255, code.stack(I64, 1)
+        with code.branches(count == RAW) as (raw, coded):
+            with raw:
+                stored[0] = source.at(1).address
+            with coded:
+                flat, gap = self.geometry.columns == 1, count * (self.dtype.itemsize + 2)
+                code.call(
+                    self._fields.read_chunk, ReadJob(source.address, flat, gap, self.tile.address, stored.address)
+                )
+                self._restore(chunk)
+        with code.when(count > 0):
+            self._restore_exceptions(chunk, code.array(stored[0], self._output.element), count)
+
+    def _rounding(self, channel: Value, count: Value) -> Rounding:
+        lanes, fields = self.lanes(channel, count), self._fields
+        rounding = Rounding(lanes, self.grid, self.symbols)
+        scale = lanes.look_up(fields.scale, fields.scale_entries)
+        rounding.set_output(scale, lanes.look_up(fields.offset, fields.offset_entries))
+        return rounding
+
+    def _rectified(self, rounding: Rounding, values: Value, off: Value) -> Value:
+        if self.symbols is Symbols.PLAIN:
+            return values
+        return self.code.choose(self._fields.rectify != 0, lambda: rounding.rectify(values, off), lambda: values)
+
+    def _restore(self, chunk: Value) -> None:
+        strips = self.begin(chunk)
+        with strips.each() as strip:
+            rounding = self._rounding(strip.channel, strip.lanes)
+            with strips.rows(strip) as (element, place):
+                symbols = self.tile.load(place)
+                values = self._rectified(rounding, rounding.restore(symbols, self.dither(place)), symbols <= 0)
+                self._output.store_some(element, to_stored(values, self.dtype), strip.lanes)
+
+    def _restore_exceptions(self, chunk: Value, stored: Array, count: Value) -> None:
+        code, geometry = self.code, self.geometry
+        self.marks.fill(BLOCK, (count == RAW).select(-1, 0))
+        with code.loop(0, (count == RAW).select(0, count)) as listed:
+            self.mark(stored.at(count).view(I16)[listed])
+        index = code.variable(0)
+        with marked_slots(code, geometry, chunk, self.marks) as (_, element):
+            with code.when((element >= geometry.start) & (element < geometry.stop)):
+                self._output[element] = stored[index.value]
+                with code.when((self._fields.rescaled | self._fields.rectify) != 0):
+                    self._transform_exception(element)
+            index.value += 1
+
+    def _transform_exception(self, element: Value) -> None:
+        rounding = self._rounding(element // self.geometry.inner % self.geometry.channels, self.code.value(1))
+        x = from_stored(self._output.load(element, 1).shuffle([0] * 8), self.dtype)
+        values = (self._fields.rescaled != 0).select((x - rounding.origin) * rounding.scale + rounding.offset, x)
+        values = self._rectified(rounding, values, rounding.side(x) <= 0)
+        self._output.store(element, to_stored(values, self.dtype).shuffle([0]))

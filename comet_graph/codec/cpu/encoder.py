@@ -1,0 +1,147 @@
+"""The kernel that encodes a tensor: it quantises each chunk into a tile, and has a coder write that out."""
+
+from typing import NamedTuple
+
+import torch
+
+from comet_graph.codec.cpu.chunks import WriteJob
+from comet_graph.codec.cpu.code import Array, Code
+from comet_graph.codec.cpu.floats import arithmetic_type, from_stored, stored_type
+from comet_graph.codec.cpu.kernels import Field, read_job, shared_parts
+from comet_graph.codec.cpu.rounding import GridFields, Lanes, Rounding
+from comet_graph.codec.cpu.tiles import Geometry, Strip, Strips, fill_dither, marked_slots
+from comet_graph.codec.cpu.values import F32, I8, I16, I32, I64, Value
+from comet_graph.codec.grid import Symbols
+from comet_graph.codec.layout import BLOCK, CHUNK
+from comet_graph.codec.packed import RAW
+
+PART_CHUNKS = 16  # what a thread takes at a time
+_SPARE_BYTES = 8192  # a chunk is coded before it is found to be longer than raw, and vector stores overshoot
+
+
+class EncodeFields(NamedTuple):
+    """The fields of the job that follow the geometry and the grid."""
+
+    source: Field
+    write_chunk: Field  # the coder's kernel
+    directory: Field
+    output: Field  # where byte 0 of the finished buffer would lie, were this piece of it preceded by the others
+    size: Field  # the address of the number of bytes so far, which threads add to
+    size_limit: Field  # no part is started beyond this
+
+
+def largest_part(item_size: int) -> int:
+    return PART_CHUNKS * (CHUNK * item_size + 4)
+
+
+class TensorKernel:
+    """What encoding and decoding share."""
+
+    def __init__(self, code: Code, job: Array, dtype: torch.dtype, symbols: Symbols) -> None:
+        self.code, self.dtype, self.symbols = code, dtype, symbols
+        self.geometry = read_job(job, Geometry)
+        self.grid = read_job(job.at(len(Geometry._fields)), GridFields)
+        self.own_fields = job.at(len(Geometry._fields) + len(GridFields._fields))
+        self.parts = (self.geometry.last_chunk - self.geometry.first_chunk + PART_CHUNKS - 1) // PART_CHUNKS
+        self.tile = code.stack(I32, CHUNK + BLOCK)
+        self.marks = code.stack(I32, BLOCK)  # per block, the slots whose values are stored as they are
+        self._dither = code.stack(F32, CHUNK + BLOCK)
+        self._dither.fill(CHUNK + BLOCK, 0.5 if symbols is Symbols.PLAIN else 0.0)
+
+    def chunks_of(self, part: Value) -> tuple[Value, Value]:
+        first = self.geometry.first_chunk + part * PART_CHUNKS
+        return first, (first + PART_CHUNKS).min(self.geometry.last_chunk)
+
+    def begin(self, chunk: Value) -> Strips:
+        with self.code.when(self.grid.dithered != 0):
+            fill_dither(self.code, self._dither, self.geometry, chunk, (self.grid.first_key, self.grid.second_key))
+        return Strips(self.code, self.geometry, chunk)
+
+    def lanes(self, channel: Value, count: Value) -> Lanes:
+        return Lanes(self.code, self.geometry, self.dtype, channel, count)
+
+    def dither(self, place: Value) -> Value:
+        return self._dither.load(place).to(arithmetic_type(self.dtype))
+
+    def mark(self, slot: Value) -> None:
+        self.marks[slot >> 5] |= self.code.value(1) << (slot & 31)
+
+
+def encode(code: Code, job: Array, dtype: torch.dtype, symbols: Symbols) -> None:
+    """A thread writes a part to its stack, then reserves that many bytes of the output and copies it there."""
+    encoder = _Encoder(code, job, dtype, symbols)
+    fields = encoder.fields
+    directory, size = code.array(fields.directory, I32), code.array(fields.size, I64)
+    staging = code.stack(I8, largest_part(dtype.itemsize) + _SPARE_BYTES)
+    with shared_parts(code, job, encoder.parts, lambda: size.add_atomically(0, 0) < fields.size_limit) as part:
+        first, last = encoder.chunks_of(part)
+        used = code.variable(0)
+        with code.loop(first, last) as chunk:
+            directory[chunk] = used.value >> 2
+            used.value += encoder.write(chunk, staging.at(used.value))
+        reserved = size.add_atomically(0, used.value)
+        code.array(fields.output + reserved, I8).copy_from(staging, used.value)
+        with code.loop(first, last) as chunk:
+            directory[chunk] += reserved >> 2
+
+
+class _Encoder(TensorKernel):
+    def __init__(self, code: Code, job: Array, dtype: torch.dtype, symbols: Symbols) -> None:
+        super().__init__(code, job, dtype, symbols)
+        self.fields = read_job(self.own_fields, EncodeFields)
+        self._source = code.array(self.fields.source, stored_type(dtype))
+        self._exceptions = code.variable(0)
+
+    def write(self, chunk: Value, out: Array) -> Value:
+        """Returns the chunk's size in bytes."""
+        code, item_size = self.code, self.dtype.itemsize
+        strips = self.begin(chunk)
+        with code.when(strips.elements.value < CHUNK):
+            self.tile.fill(CHUNK, 0)
+        self.marks.fill(BLOCK, 0)
+        self._exceptions.value = 0
+        with strips.each() as strip:
+            self._quantise(strips, strip)
+
+        count = self._exceptions.value.min(RAW)
+        results = code.stack(I64, 2)
+        flat, gap = self.geometry.columns == 1, count * (item_size + 2)
+        code.call(self.fields.write_chunk, WriteJob(self.tile.address, flat, count, gap, out.address, results.address))
+        raw_size = (strips.elements.value * item_size + 7) & -4
+        raw = (count == RAW) | (results[1] > raw_size)
+        with code.when(raw, likely=False):
+            self.marks.fill(BLOCK, -1)
+            out.at(raw_size - 4).view(I32)[0] = 0
+            out.view(I32)[0] = RAW
+        with code.when(raw | (count > 0)):
+            self._write_marked(chunk, out.at(raw.select(4, results[0])), raw, count)
+        return raw.select(raw_size, results[1])
+
+    def _quantise(self, strips: Strips, strip: Strip) -> None:
+        code = self.code
+        rounding = Rounding(self.lanes(strip.channel, strip.lanes), self.grid, self.symbols)
+        real = (code.value(1) << strip.lanes) - 1
+        with strips.rows(strip) as (element, place):
+            x = from_stored(self._source.load_some(element, strip.lanes), self.dtype)
+            symbols, decoded, bound = rounding.quantise(x, self.dither(place))
+            self.tile.store_some(place, symbols, strip.lanes)
+            error = x - decoded
+            allowed = (symbols == 0) | (decoded != 0) if self.symbols is Symbols.SIGNED else code.value(-1).spread(8)
+            with code.when((~((abs(error) < bound) & allowed)).ballot() & real != 0, likely=False):
+                exact_tie = (abs(error) == bound) & (decoded + error == x) & (x - error == decoded)
+                self._note_exceptions(place, (~(((abs(error) < bound) | exact_tie) & allowed)).ballot() & real)
+
+    def _note_exceptions(self, place: Value, lanes: Value) -> None:
+        self._exceptions.value += lanes.popcount()
+        with self.code.set_bits(lanes) as lane:
+            here = place + lane
+            self.mark((self.geometry.columns == 1).select(here, (here & 31) * BLOCK + (here >> 5)))
+
+    def _write_marked(self, chunk: Value, out: Array, raw: Value, count: Value) -> None:
+        values = out.view(self._source.element)
+        slots, index = values.at(count).view(I16), self.code.variable(0)
+        with marked_slots(self.code, self.geometry, chunk, self.marks) as (slot, element):
+            values[index.value] = self._source[element]
+            with self.code.when(~raw):
+                slots[index.value] = slot
+            index.value += 1

@@ -1,0 +1,104 @@
+"""Compiles kernels with Numba, and caches them on disk.
+
+Every kernel is `void kernel(int64 *job)`. A job is a NamedTuple: of integers and addresses on the caller's side,
+and of `Value`s inside the kernel.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import re
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+import numba
+from llvmlite import ir
+from numba.extending import intrinsic
+
+from comet_graph.codec.cpu.code import Array, Code
+from comet_graph.codec.cpu.values import I64, Value
+
+Field: TypeAlias = Any  # of a job: an int or a Value
+Job = TypeVar("Job", bound=tuple)
+
+_writers: dict[str, Callable[[Code, Array], None]] = {}
+_compiling = threading.Lock()
+if hasattr(os, "register_at_fork"):  # a child must not inherit Numba's locks while another thread holds them
+    os.register_at_fork(
+        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
+    )
+
+
+class Kernel:
+    def __init__(self, function: Any) -> None:
+        self.function = function
+        self.address: int = function.address
+        self.call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)  # releases the GIL
+
+
+@functools.cache
+def compiled(write: Callable[..., None], *options: object) -> Kernel:
+    """The kernel that `write(code, job, *options)` spells out."""
+    name = re.sub(r"\W", "_", "_".join([write.__name__, *map(str, options), _source_digest()]))
+    _writers[name] = lambda code, job: write(code, job, *options)
+
+    def entry(job: int) -> None:
+        _run_writer(name, job)
+
+    # Numba names cache files after the function, and notices edits to this file alone.
+    entry.__qualname__ = name
+    signature = numba.void(numba.int64)
+    with _compiling:
+        try:
+            return Kernel(numba.cfunc(signature, cache=True)(entry))
+        except (RuntimeError, OSError):  # nowhere to write the cache
+            return Kernel(numba.cfunc(signature)(entry))
+
+
+def read_job(job: Array, kind: type[Job]) -> Job:
+    return kind(*(job[index] for index in range(len(kind.__annotations__))))
+
+
+@contextlib.contextmanager
+def shared_parts(code: Code, job: Array, parts: Value, may_go_on: Callable[[], Value] | None = None) -> Iterator[Value]:
+    """Loops over this thread's share of `parts`. The word before the job counts those that have been taken."""
+    part = code.variable(0)
+
+    def take() -> Value:
+        part.value = job.add_atomically(-1, 1)
+        return part.value < parts
+
+    def take_if_allowed() -> Value:
+        return take() if may_go_on is None else code.choose(allowed := may_go_on(), take, lambda: allowed)
+
+    with code.repeat_while(take_if_allowed):
+        yield part.value
+
+
+@intrinsic(prefer_literal=True)
+def _run_writer(typing_context: Any, name: Any, job: Any) -> Any:
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> ir.Value:
+        body = ir.Function(builder.module, ir.FunctionType(ir.VoidType(), [I64]), name.literal_value)
+        body.linkage = "internal"
+        body.attributes.add("noinline")  # or Numba's wrappers would each get a copy to optimise
+        code = Code(ir.IRBuilder(body.append_basic_block("entry")))
+        start = body.append_basic_block("start")
+        code.builder.branch(start)
+        code.builder.position_at_end(start)
+        _writers[name.literal_value](code, code.array(Value(code.builder, body.args[0]), I64))
+        code.builder.ret_void()
+        builder.call(body, [arguments[1]])
+        return context.get_dummy_value()
+
+    return numba.void(name, job), generate
+
+
+@functools.cache
+def _source_digest() -> str:
+    here = Path(__file__).parent
+    sources = sorted([*here.glob("*.py"), here.parent / "grid.py", here.parent / "packed.py"])
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]

@@ -1,0 +1,163 @@
+"""Where a chunk's elements lie in memory, and in the 32 × 32 tile that holds its symbols.
+
+A tile keeps memory's order: it is [slot][block] if the layout has columns, and [block][slot] if it is flat.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from comet_graph.codec.cpu.code import Array, Code
+from comet_graph.codec.cpu.kernels import Field
+from comet_graph.codec.cpu.values import F32, I32, I64, LANES, Operand, Value
+from comet_graph.codec.grid import COUNTER_FACTOR, MIX_FACTORS
+from comet_graph.codec.layout import BLOCK, CHUNK
+
+
+class Geometry(NamedTuple):
+    """The first fields of a job that encodes or decodes."""
+
+    length: Field
+    columns: Field
+    channels: Field  # 1 if nothing depends on the channel
+    inner: Field
+    start: Field  # the elements to work on
+    stop: Field
+    first_chunk: Field
+    last_chunk: Field
+
+
+class Strip(NamedTuple):
+    """Up to 8 elements side by side, in one or more rows whose lanes keep their channels."""
+
+    element: Value
+    place: Value  # in the tile
+    rows: Value
+    lanes: Value
+    channel: Value  # of the first lane
+
+
+class Strips:
+    """A chunk cut into strips. Listing them first lets one copy of the arithmetic serve every layout."""
+
+    def __init__(self, code: Code, geometry: Geometry, chunk: Value) -> None:
+        self._code, self._geometry = code, geometry
+        self._fields = code.stack(I64, len(Strip._fields) * CHUNK)
+        self._used = code.variable(0)
+        self.elements = code.variable(0)
+        with code.branches(geometry.columns == 1) as (flat, columns):
+            with flat:
+                self._cut_flat(chunk)
+            with columns:
+                self._cut_columns(chunk)
+
+    @contextlib.contextmanager
+    def each(self) -> Iterator[Strip]:
+        with self._code.loop(0, self._used.value, len(Strip._fields)) as first:
+            yield Strip(*(self._fields[first + index] for index in range(len(Strip._fields))))
+
+    @contextlib.contextmanager
+    def rows(self, strip: Strip) -> Iterator[tuple[Value, Value]]:
+        """Loops over the element and the place at which each row starts."""
+        flat = self._geometry.columns == 1
+        element_step, place_step = flat.select(LANES, self._geometry.columns), flat.select(LANES, BLOCK)
+        with self._code.loop(0, strip.rows) as row:
+            yield strip.element + row * element_step, strip.place + row * place_step
+
+    def _add(self, strip: Strip) -> None:
+        for index, field in enumerate(strip):
+            self._fields[self._used.value + index] = field
+        self._used.value += len(strip)
+        self.elements.value += strip.rows * strip.lanes
+
+    def _cut_flat(self, chunk: Value) -> None:
+        """A run is one channel's elements or, if every element has another channel, one round of the channels."""
+        code, geometry = self._code, self._geometry
+        first, stop = (chunk * CHUNK).max(geometry.start), (chunk * CHUNK + CHUNK).min(geometry.stop)
+        across = geometry.inner == 1
+        run_length = across.select(geometry.channels, geometry.inner)
+        element, run_end = code.variable(first), code.variable(first - first % run_length + run_length)
+        channel = code.variable(first // geometry.inner % geometry.channels)
+        with code.repeat_while(lambda: element.value < stop):
+            left = run_end.value.min(stop) - element.value
+            rows, lanes = across.select(1, (left // LANES).max(1)), left.min(LANES)
+            self._add(Strip(element.value, element.value - chunk * CHUNK, rows, lanes, channel.value))
+            element.value += rows * lanes
+            ended = element.value == run_end.value
+            run_end.value += ended.select(run_length, 0)
+            following = channel.value + across.select(lanes, ended.to(I64))
+            channel.value = (following == geometry.channels).select(0, following)
+
+    def _cut_columns(self, chunk: Value) -> None:
+        code, geometry, columns = self._code, self._geometry, self._geometry.columns
+        block = code.variable(0)
+        top, column = code.variable(chunk * BLOCK // columns * BLOCK), code.variable(chunk * BLOCK % columns)
+        first_wanted, last_wanted = geometry.start // columns, geometry.stop // columns
+        with code.repeat_while(lambda: block.value < BLOCK):
+            lanes = (columns - column.value).min(-block.value + BLOCK).min(LANES)
+            first, last = top.value.max(first_wanted), (top.value + BLOCK).min(last_wanted)
+
+            def strip_from(row: Value, rows: Operand, channel: Value) -> Strip:
+                place = (row - top.value) * BLOCK + block.value
+                return Strip(row * columns + column.value, place, code.value(rows), lanes, channel)
+
+            with code.branches((geometry.inner == 1) | (geometry.channels == 1)) as (by_column, by_row):
+                with by_column, code.when(first < last):
+                    self._add(strip_from(first, last - first, column.value))
+                with by_row, code.loop(first, last) as row:
+                    self._add(strip_from(row, 1, row * columns // geometry.inner % geometry.channels))
+
+            block.value += lanes
+            wraps = column.value + lanes == columns
+            column.value = wraps.select(0, column.value + lanes)
+            top.value += wraps.select(BLOCK, 0)
+
+
+@contextlib.contextmanager
+def marked_slots(code: Code, geometry: Geometry, chunk: Value, marks: Array) -> Iterator[tuple[Value, Value]]:
+    """Loops over the slots whose bit is set in their block's word, without padding: (32 * block + slot, element)."""
+    with code.set_bits((marks.load(0, BLOCK) != 0).ballot()) as block:
+        number, columns = chunk * BLOCK + block, geometry.columns
+        first = number // columns * BLOCK * columns + number % columns
+        with code.set_bits(marks[block]) as slot, code.when(first + slot * columns < geometry.length):
+            yield block * BLOCK + slot, first + slot * columns
+
+
+def fill_dither(code: Code, tile: Array, geometry: Geometry, chunk: Value, keys: tuple[Value, Value]) -> None:
+    flat = geometry.columns == 1
+    lane_counters = code.lane_numbers() * flat.select(1, 8) + chunk * (8 * BLOCK)
+    first_states = lane_counters * COUNTER_FACTOR + keys[0]
+    with code.loop(0, 32) as index:
+        # One vector of hashes is a whole block if flat, and otherwise one slot of eight blocks.
+        counter = flat.select(index * 8, (index & 3) * 64 + (index >> 2))
+        state = first_states + counter * COUNTER_FACTOR
+        state = (state ^ state >> 16) * MIX_FACTORS[0]
+        state = ((state ^ state >> 13) + keys[1]) * MIX_FACTORS[1]
+        state ^= state >> 16
+        for byte, moved in enumerate((state << 15, state << 7, state >> 1, state >> 9)):
+            # With the byte as the top of its fraction, this float is 1 + (byte + 0.5) / 256.
+            dither = (moved & 0x7F8000 | 0x3F804000).view(F32) - 1
+            tile.store(flat.select(index * BLOCK + 8 * byte, index * 8 + 8 * BLOCK * byte), dither)
+
+
+def transposed(rows: list[Value]) -> list[Value]:
+    """An 8 × 8 matrix. The first two rounds stay within 128-bit halves, where shuffles are cheapest."""
+    rounds = {
+        1: ([0, 8, 2, 10, 4, 12, 6, 14], [1, 9, 3, 11, 5, 13, 7, 15]),
+        2: ([0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15]),
+        4: ([0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]),
+    }
+    rows = list(rows)
+    for distance, (low, high) in rounds.items():
+        for i in (i for i in range(8) if not i & distance):
+            a, b = rows[i], rows[i + distance]
+            rows[i], rows[i + distance] = a.shuffle(low, b), a.shuffle(high, b)
+    return rows
+
+
+def transpose_tile(code: Code, source: Array, target: Array) -> None:
+    assert source.element == target.element == I32
+    with code.loop(0, 16) as square:
+        top, left = (square >> 2) * 8, (square & 3) * 8
+        for i, row in enumerate(transposed([source.load((top + i) * BLOCK + left) for i in range(8)])):
+            target.store((left + i) * BLOCK + top, row)
