@@ -1,0 +1,111 @@
+"""From a model file to a module, and back to files."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from comet_graph import importers
+from comet_graph.errors import CometError
+from comet_graph.export.folder import check_destination, read_folder, write_folder
+from comet_graph.export.module import build, instantiate, origin_of, source_graph
+from comet_graph.export.onnx_file import replace_onnx
+from comet_graph.export.summary import summarise
+from comet_graph.passes.pipeline import prepare
+from comet_graph.passes.planning import make_plan
+from comet_graph.runtime.network import Network, networks_in
+from comet_graph.settings import Settings
+
+PathLike = str | os.PathLike[str]
+
+
+def rewrite(
+    model: PathLike,
+    out: PathLike | None = None,
+    *,
+    weights: PathLike | None = None,
+    solver: PathLike | None = None,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    outputs: Sequence[str] | None = None,
+    reinit: bool = False,
+    classes: int | None = None,
+    freeze: Sequence[str] = (),
+    unfreeze: Sequence[str] = (),
+    policy: str | None = None,
+    error_bounds: Mapping[str, float] | None = None,
+    noise_share: float | None = None,
+    momentum_share: float | None = None,
+    update_interval: int | None = None,
+    batch: int | None = None,
+    memory_budget: int | str | None = None,
+) -> Network:
+    """Turn an .onnx file, a Caffe .prototxt or a built-in name into a module that trains in less memory.
+
+    With `out`, also write it as a folder that `load` opens. `model` may be such a folder too; it keeps its settings,
+    apart from those given. The keywords mirror the flags of `comet-graph rewrite`.
+    """
+    chosen: dict[str, Any] = {
+        "policy": policy,
+        "error_bounds": error_bounds,
+        "noise_share": noise_share,
+        "momentum_share": momentum_share,
+        "update_interval": update_interval,
+        "batch": batch,
+        "memory_budget": memory_budget,
+    }
+    chosen = {name: value for name, value in chosen.items() if value is not None}
+    settings = Settings(**chosen)
+    if out is not None:
+        check_destination(Path(out))
+    outputs, freeze, unfreeze = (_listed(names) for names in (outputs, freeze, unfreeze))
+    if (Path(model) / "plan.json").is_file():
+        if weights or solver or input_shapes or outputs or reinit or classes or freeze or unfreeze:
+            raise CometError(
+                f"{model} is already imported, so only its policy, bounds, batch and budget can change. "
+                "Rewrite the original model file with the other options."
+            )
+        prepared, saved, _ = read_folder(Path(model))
+        settings = replace(saved, device=settings.device, **chosen)
+    else:
+        shared: dict[str, Any] = {"input_shapes": input_shapes, "outputs": outputs or None, "reinit": reinit}
+        imported = importers.read(model, weights=weights, solver=solver, **shared)
+        prepared = prepare(imported, classes=classes, freeze=freeze, unfreeze=unfreeze, **shared)
+    plan = make_plan(prepared, settings)
+    net = instantiate(prepared, plan, {})
+    if out is not None:
+        write_folder(Path(out), prepared, plan, net)
+    return net
+
+
+def _listed(names: Sequence[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
+
+
+def load(folder: PathLike) -> Network:
+    """Open a folder that `rewrite` wrote. Runs no code from it and unpickles nothing."""
+    prepared, settings, weights = read_folder(Path(folder))
+    return build(prepared, settings, weights)
+
+
+def export_onnx(net: nn.Module, path: PathLike) -> None:
+    """Write the source graph with the module's current weights, for inference."""
+    replace_onnx(source_graph(net), Path(path))
+
+
+def settings_of(net: nn.Module) -> Settings:
+    return origin_of(net).settings
+
+
+def save(net: nn.Module, folder: PathLike) -> None:
+    """Write the module, with its current weights, as an exported folder."""
+    prepared = source_graph(net)
+    write_folder(Path(folder), prepared, make_plan(prepared, settings_of(net)), networks_in(net)[0])
+
+
+def plan_summary(net: nn.Module, **changes: Any) -> dict[str, Any]:
+    """The module's plan as plain data; with `changes`, the plan that those settings would give."""
+    prepared = source_graph(net)
+    return summarise(prepared, make_plan(prepared, replace(settings_of(net), **changes)))

@@ -1,0 +1,36 @@
+"""Saves a graph as an ONNX file."""
+
+import tempfile
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from comet_graph.errors import CometError
+from comet_graph.export.tensors import state_values
+
+_LARGEST_INLINE = 2**31 - 2**27  # protobuf's limit, less room for the nodes
+
+
+def write_onnx(model: ir.Model, path: Path) -> None:
+    """Past protobuf's limit, the weights go to `<name>.data` beside the file, and `model` then refers to that."""
+    tensors = [value.const_value for value in model.graph.initializers.values()]
+    if sum(tensor.nbytes for tensor in tensors if tensor is not None) > _LARGEST_INLINE:
+        values = list(state_values(model).values())
+        weights = [value.const_value for value in values if value.const_value is not None]
+        moved = ir.external_data.convert_tensors_to_external(weights, path.parent, f"{path.name}.data")
+        for value, tensor in zip(values, moved, strict=True):
+            value.const_value = tensor
+    onnx.save(ir.to_proto(model), path, format="protobuf")
+
+
+def replace_onnx(model: ir.Model, path: Path) -> None:
+    """Like `write_onnx`, but a failure leaves whatever was there."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as staging:
+            write_onnx(model, Path(staging) / path.name)
+            for written in sorted(Path(staging).iterdir(), reverse=True):  # the data before the file that names it
+                written.replace(path.with_name(written.name))
+    except OSError as error:
+        raise CometError(f"Can't write {path}: {error.strerror}. Choose another place.") from error

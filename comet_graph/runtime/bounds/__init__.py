@@ -1,0 +1,1 @@
+"""The runtime manager that adapts error bounds, and the policies it follows."""

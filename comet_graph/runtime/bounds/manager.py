@@ -1,0 +1,188 @@
+"""Holds a network's bounds, decides which steps probe, and applies the policy to what they find."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from comet_graph.errors import CometError, CometWarning
+from comet_graph.runtime.bounds.best_fit import best_coder
+from comet_graph.runtime.bounds.comet import CometRule
+from comet_graph.runtime.bounds.findings import Findings
+from comet_graph.runtime.bounds.noise import NoiseEstimate, allocate
+from comet_graph.runtime.bounds.probe import Probe
+from comet_graph.runtime.bounds.state import Bound
+from comet_graph.runtime.slices import Rows
+from comet_graph.runtime.sources import Coded, mix
+from comet_graph.runtime.spec import Edge, Policy
+
+STATE_VERSION = 1
+_LONGEST_HISTORY = 512
+
+
+class Moment(NamedTuple):
+    """An edge just after an update. The ratio is that of the step before it."""
+
+    step: int
+    bound: float
+    ratio: float | None
+    predicted_noise: float | None
+
+
+class Manager:
+    def __init__(self, edges: Mapping[str, Edge], policy: Policy) -> None:
+        self.edges = edges
+        self.policy = policy
+        lossy = {} if policy.name == "lossless" else {name: e for name, e in edges.items() if e.action != "keep"}
+        self.bounds = {name: Bound(edge.bound, relative=not edge.pinned) for name, edge in lossy.items()}
+        self.exact = False
+        self.attached = False
+        self.seed = torch.initial_seed()  # follows torch.manual_seed without drawing from torch's generator
+        self.forwards = 0
+        self.steps = 0
+        self.noise = NoiseEstimate()
+        self.comet = CometRule(policy)
+        self.unfitted: set[str] = set()  # edges whose coder should be chosen again
+        self.usage: dict[str, tuple[int, int]] = {}  # raw and stored bytes, in the last step
+        self.notes: dict[str, int] = {}  # bytes of masks and pooling offsets, in the last step
+        self.history: dict[str, list[Moment]] = {}
+        # For diagnostics: called with each code, a slice's rows and its exact value, just after encoding it.
+        self.inspector: Callable[[Coded, Rows, Tensor], None] | None = None
+        # For diagnostics: gets a probe's findings on every step, and the bounds stand still meanwhile.
+        self.observer: Callable[[Findings], None] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"attached": False}  # a copy's weights are in no optimizer
+
+    def before_encoding(self, code: Coded, rows: Rows, value: Tensor) -> None:
+        if code.name in self.unfitted:
+            self.unfitted.discard(code.name)
+            coder = best_coder(value, code.grid(rows, value))
+            code.bound = replace(code.bound, coder=coder)
+            self.bounds[code.name] = replace(self.bounds[code.name], coder=coder)
+
+    def begin_backward(self, batch: int) -> Probe | None:
+        comet = self.policy.name == "comet"
+        if comet and not self.attached and self.observer is None:
+            warnings.warn(
+                "Policy 'comet' reads the optimizer's momentum, but no optimizer is attached, so the bounds stay where "
+                "they started. Call comet_graph.attach(net, optimizer) before training.",
+                CometWarning,
+                stacklevel=1,
+            )
+        wanted = self._wants_noise() or self._wants_comet() or self.observer is not None
+        return Probe(batch, with_layers=comet) if wanted and self.bounds else None
+
+    def end_backward(self, probe: Probe | None) -> None:
+        if probe is not None and self.observer is not None:
+            self.observer(probe.findings())
+            return
+        if probe is not None:
+            found = probe.findings()
+            if self._wants_comet():
+                self.comet.add(found)
+            if self._wants_noise() and self.noise.add(self.steps, found):
+                free = {name for name in self.bounds if self.policy.name == "noise" and not self.edges[name].pinned}
+                self._update(allocate(self.noise.shares, found.elements, self.bounds, free, self.policy.noise_share))
+        self.steps += 1
+
+    def _wants_noise(self) -> bool:
+        return self.policy.name in ("noise", "fixed") and self.noise.wants_probe(self.steps)
+
+    def _wants_comet(self) -> bool:
+        return self.policy.name == "comet" and self.attached and self.comet.due
+
+    def attach(self, optimizer: torch.optim.Optimizer, weights: Callable[[], Mapping[str, Tensor]]) -> None:
+        if self.policy.name != "comet":
+            return
+        self.attached = True
+
+        def after_step(*_: Any) -> None:
+            if fresh := self.comet.after_step(optimizer, weights(), self.bounds, self.edges):
+                self._update(fresh)
+
+        optimizer.register_step_pre_hook(lambda *_: self.comet.before_step(optimizer, weights()))
+        optimizer.register_step_post_hook(after_step)
+
+    def _update(self, fresh: Mapping[str, Bound]) -> None:
+        self.bounds.update(fresh)
+        predicted = self.noise.predicted(self.bounds)
+        for name, (raw, stored) in self.usage.items():
+            if name in self.bounds:
+                moments = self.history.setdefault(name, [])
+                moments.append(Moment(self.steps, self.bounds[name].value, raw / max(stored, 1), predicted.get(name)))
+                if len(moments) > _LONGEST_HISTORY:
+                    del moments[1:-1:2]
+                if not self.noise.pending or self.policy.name == "comet":
+                    self.unfitted.add(name)
+
+    def state(self) -> dict[str, Any]:
+        """Plain lists, dicts and numbers, so that any checkpoint format can hold it."""
+        return {
+            "version": STATE_VERSION,
+            "policy": self.policy.name,
+            "seed": str(self.seed),
+            "forwards": self.forwards,
+            "steps": self.steps,
+            "bounds": {name: asdict(bound) for name, bound in self.bounds.items()},
+            "unfitted": sorted(self.unfitted),
+            "history": {name: [list(moment) for moment in moments] for name, moments in self.history.items()},
+            "noise": self.noise.state(),
+            "comet": self.comet.state(),
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Bounds only carry over between equal plans; otherwise they are found again within a few steps."""
+        if state.get("version") != STATE_VERSION:
+            raise CometError(
+                f"This compression state has version {state.get('version')!r}, and this comet-graph reads version "
+                f"{STATE_VERSION}. Upgrade comet-graph."
+            )
+        self.seed, self.forwards = int(state["seed"]), state["forwards"]
+        saved = {name: Bound(**bound) for name, bound in state["bounds"].items()}
+        if state["policy"] != self.policy.name or saved.keys() != self.bounds.keys():
+            return
+        for name, bound in saved.items():
+            movable = self.policy.name == "comet" or (self.policy.name == "noise" and bound.relative)
+            keep_value = self.edges[name].pinned or not movable
+            self.bounds[name] = replace(self.bounds[name], coder=bound.coder) if keep_value else bound
+        self.steps, self.unfitted = state["steps"], set(state["unfitted"])
+        self.history = {name: [Moment(*moment) for moment in moments] for name, moments in state["history"].items()}
+        self.noise.restore(state["noise"])
+        self.comet.restore(state["comet"])
+
+
+class Pass:
+    """One forward pass and its backward, as the manager sees them."""
+
+    def __init__(self, manager: Manager, batch: int) -> None:
+        self.manager = manager
+        self.batch = batch
+        self.exact = manager.exact
+        self.probe: Probe | None = None
+        self.entered = False
+        self._seed: int | None = None
+
+    def seed(self) -> int | None:
+        """Seeds this pass's dither, differently on each rank. None means rounding to nearest."""
+        manager = self.manager
+        if self._seed is None and manager.policy.name == "noise":
+            distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+            manager.forwards += 1
+            self._seed = mix(manager.seed, torch.distributed.get_rank() if distributed else 0, manager.forwards)
+        return self._seed
+
+    def enter_backward(self, has_no_data: bool) -> Probe | None:
+        """Only the first backward counts as a step, since a second would see the same batch."""
+        if not (self.entered or self.exact or has_no_data):
+            self.entered = True
+            self.probe = self.manager.begin_backward(self.batch)
+            torch.autograd.Variable._execution_engine.queue_callback(self._leave_backward)
+        return self.probe
+
+    def _leave_backward(self) -> None:
+        probe, self.probe = self.probe, None
+        self.manager.end_backward(probe)

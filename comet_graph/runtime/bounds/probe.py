@@ -1,0 +1,248 @@
+"""Measures, during one backward pass, how each edge's error would reach the gradients.
+
+On a slice or two per region, the probe adds noise of the edge's bound to the decoded value, derives
+everything that follows from it again, and asks each kernel what changes. All sums stay on the device until
+the pass ends.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from comet_graph import codec
+from comet_graph.runtime.bounds.findings import Findings, Layer, Term
+from comet_graph.runtime.calls import Call
+from comet_graph.runtime.kernels.base import Gradients, Inputs, energy, other_than_channels, per_channel
+from comet_graph.runtime.kernels.batch_norm import BatchNorm
+from comet_graph.runtime.kernels.weighted import Weighted
+from comet_graph.runtime.slices import tensor_bytes
+from comet_graph.runtime.sources import Coded, Normalised, NormOutput, Reader, Source
+
+_SAMPLED_ELEMENTS = 8192
+_NOISE_PERIOD = 65537  # prime, so that the pattern lines up with no dimension
+
+
+@dataclass
+class Sighting:
+    """One kernel's backward on one slice."""
+
+    call: Call
+    reader: Reader
+    grad: Tensor
+    inputs: Inputs
+    output: Tensor | None
+    needs: Sequence[bool]
+    results: Gradients
+    read: Mapping[int, Source]
+    output_source: Source | None
+
+
+def _sums() -> dict[Any, Any]:
+    return defaultdict(float)
+
+
+@dataclass
+class _Record:
+    """What one kernel showed. The `close` sums cover only the slices that were perturbed."""
+
+    grad_energy: Any = 0.0  # per channel for a BatchNorm
+    close_grad_energy: Any = 0.0
+    largest_grads: Any = 0.0  # each sample's largest, summed
+    close_slices: int = 0
+    errors: dict[Term, Any] = field(default_factory=_sums)  # over the close slices
+    averages: dict[Term, Any] = field(default_factory=_sums)  # estimates for the whole batch, one per close slice
+    upstream_errors: dict[tuple[str, int], Any] = field(default_factory=_sums)
+    upstream_energy: dict[int, Any] = field(default_factory=_sums)
+    input_errors: dict[str, Any] = field(default_factory=_sums)
+
+
+class Probe:
+    def __init__(self, batch: int, with_layers: bool) -> None:
+        self.batch = batch
+        self.with_layers = with_layers  # also collect what the paper's rule needs
+        self.records: dict[Call, _Record] = defaultdict(_Record)
+        self.corrections: dict[str, tuple[Normalised, Tensor, Tensor]] = {}
+        self.samples: dict[str, Any] = _sums()
+        self.sizes: dict[str, int] = {}
+        self.rms: dict[str, Tensor] = {}
+        self.elements: dict[str, int] = {}
+        self.finished: list[tuple[Any, bool, _Record]] = []
+
+    def see(self, sighting: Sighting, closely: bool) -> None:
+        call, grad = sighting.call, sighting.grad
+        kernel = call.kernel
+        has_weights = any(need and shared for need, shared in zip(sighting.needs, call.is_shared, strict=True))
+        if not (has_weights or kernel.smooth or isinstance(kernel, BatchNorm)) or not grad.numel():
+            return
+        record = self.records[call]
+        grad_energy = energy(grad, other_than_channels(grad) if isinstance(kernel, BatchNorm) else None)
+        record.grad_energy = record.grad_energy + grad_energy
+        if self.with_layers and has_weights:
+            record.largest_grads += grad.abs().amax(tuple(range(1, grad.dim()))).float().sum()
+        if not closely:
+            return
+        record.close_grad_energy += grad_energy.sum()
+        record.close_slices += 1
+        sources = [*sighting.read.values(), *filter(None, [sighting.output_source])]
+        codes = dict.fromkeys(leaf for source in sources for leaf in source.leaves if isinstance(leaf, Coded))
+        for code in codes:
+            self._perturb(sighting, record, code)
+        if codes and kernel.smooth:
+            for position, result in _upstream(sighting, sighting.results):
+                record.upstream_energy[position] += energy(result)
+        if isinstance(kernel, Weighted) and sighting.needs[1] and call.step.output in self.corrections:
+            self._see_next_norm(sighting, record)
+
+    def _perturb(self, sighting: Sighting, record: _Record, code: Coded) -> None:
+        call, grad, rows = sighting.call, sighting.grad, sighting.reader.rows
+        kernel, names = call.kernel, call.step.inputs
+        shifted = _ShiftedReader(sighting.reader, code)
+        inputs = list(sighting.inputs)
+        for position, source in sighting.read.items():
+            inputs[position] = call.prepare(position, shifted.get(source))
+        self.elements[code.name] = code.elements
+        if self.with_layers and code.name not in self.rms and not isinstance(code, Normalised):
+            self.rms[code.name] = codec.statistics(sighting.reader.get(code))[0]
+        per_bound = code.bound.value**-2
+        if isinstance(kernel, Weighted | BatchNorm):
+            if sighting.needs[1]:
+                error = inputs[0] - sighting.inputs[0]
+                if isinstance(kernel, Weighted):
+                    found = kernel.weight_error(grad, error, inputs[1])
+                else:
+                    error = error * per_channel(kernel.inverse_std, error)
+                    found = energy(grad * error)
+                record.errors[Term(str(names[1]), code.name)] += found * per_bound
+                if self.with_layers:
+                    record.input_errors[code.name] += energy(error) * (per_bound / error.numel())
+            return
+        output = sighting.output_source and shifted.get(sighting.output_source)
+        results = kernel.backward(rows, grad, inputs, output, sighting.needs)
+        for position, (new, old) in enumerate(zip(results, sighting.results, strict=True)):
+            if sighting.needs[position] and new is not None and old is not None:
+                found = energy(call.fitted(position, rows, new - old)) * per_bound
+                if call.is_shared[position]:
+                    record.errors[Term(str(names[position]), code.name)] += found
+                elif kernel.smooth:
+                    record.upstream_errors[code.name, position] += found
+
+    def see_correction(self, call: Call, source: Source, scale: Tensor) -> None:
+        """Notes how a BatchNorm's error enters the gradient of its input, for the layer that made that input."""
+        if isinstance(source, Normalised) and call in self.records:
+            norm, units = source.norm, source.units
+            # The error in Σ dy·x̂ moves the whole gradient along x̂; each value's own error adds white noise.
+            along = self.records[call].grad_energy * (norm.gain * norm.inverse_std * units).square() / 3
+            white = (scale * units).square().sum() * (norm.count / 3)
+            self.corrections[source.name] = (source, along, white)
+
+    def _see_next_norm(self, sighting: Sighting, record: _Record) -> None:
+        call, rows, inputs = sighting.call, sighting.reader.rows, sighting.inputs
+        kernel, weight = call.kernel, str(call.step.inputs[1])
+        assert isinstance(kernel, Weighted)
+        code, along, white = self.corrections[call.step.output]
+        y = kernel.compute([*inputs[:2]]).float()
+        y -= y.mean(other_than_channels(y), keepdim=True)
+        # The weight's gradient for this stand-in is the covariance of x̂ and the input, weighted per channel.
+        # Unit size keeps it inside float16's range.
+        size = along.max().clamp(min=1e-30)
+        y *= per_channel(code.norm.inverse_std * (along / size).sqrt(), y) * (y.shape[1] / y.numel())
+        covariance = kernel.backward(rows, y.to(inputs[0].dtype), inputs[:2], None, [False, True])[1]
+        assert covariance is not None
+        record.averages[Term(weight, code.name)] += energy(covariance) * size
+        white = white * energy(inputs[0]) * (kernel.fan_in(inputs[1]) / inputs[0].numel())
+        record.averages[Term(weight, code.name)] += white / 2
+        record.averages[Term(weight, code.name, below=code.symbols is codec.Symbols.SPLIT)] += white / 2
+
+    def see_weights(self, grads: Mapping[str, Tensor]) -> None:
+        """Ends a region. Its calls are let go, so that what they saved is freed on time."""
+        for name, grad in grads.items():
+            self.samples[name] = self.samples[name] + sample(grad)
+            self.sizes[name] = grad.numel()
+        for call, record in self.records.items():
+            self.finished.append((call.step, isinstance(call.kernel, Weighted), record))
+            self.corrections.pop(call.step.output, None)
+        self.records.clear()
+
+    def findings(self) -> Findings:
+        """Reads everything back to the host."""
+        found = Findings(self.batch, sizes=self.sizes, elements=self.elements)
+        found.samples = {name: values.cpu().numpy() for name, values in self.samples.items()}
+        found.rms = {name: float(value) for name, value in self.rms.items()}
+        for step, is_weighted, record in self.finished:
+            close = float(record.close_grad_energy)
+            to_batch = float(record.grad_energy.sum()) / close if close else 0.0
+            for term, error in record.errors.items():
+                found.errors[term] += float(error) * to_batch
+            for term, error in record.averages.items():
+                found.errors[term] += float(error) / record.close_slices
+            for (edge, position), error in record.upstream_errors.items():
+                total = float(record.upstream_energy[position])
+                found.upstream[edge] += float(error) / total if total else 0.0
+            for edge, error in record.input_errors.items():
+                spread = 3 * float(error) / record.close_slices
+                largest = float(record.largest_grads) / self.batch
+                found.layers.append(Layer(step.inputs[1], edge, is_weighted, largest, spread))
+        return found
+
+
+def _upstream(sighting: Sighting, results: Gradients) -> list[tuple[int, Tensor]]:
+    call, rows = sighting.call, sighting.reader.rows
+    return [
+        (position, call.fitted(position, rows, result))
+        for position, result in enumerate(results)
+        if result is not None and sighting.needs[position] and not call.is_shared[position]
+    ]
+
+
+class _ShiftedReader(Reader):
+    """Reads as if one code had been rounded once more."""
+
+    def __init__(self, base: Reader, code: Coded) -> None:
+        super().__init__(base.rows)
+        self.base = base
+        self.code = code
+
+    def get(self, source: Source) -> Tensor:
+        code = self.code
+        if code not in source.leaves:
+            return self.base.get(source)
+        if source not in self.cache and (source is code or isinstance(source, NormOutput)):
+            value = self.base.get(source)
+            unit = code.unit(value)
+            if isinstance(code, Normalised):
+                unit = per_channel(code.units if source is code else code.units * code.norm.gain, value)
+            noise = _noise_like(value).mul_(unit * code.bound.value)
+            if source.rectify if isinstance(source, NormOutput) else not isinstance(code, Normalised):
+                noise = torch.ops.aten.hardshrink_backward(noise, value, 0.0)  # zeros stay exact
+            self.cache[source] = noise.add_(value)
+        return super().get(source)
+
+
+def _noise_like(value: Tensor) -> Tensor:
+    """Uniform in ±1, from a fixed table, so that torch's generator is left alone."""
+    noise = torch.empty_like(value)
+    table = _noise_table(value.device).to(value.dtype)
+    flat = noise.as_strided((tensor_bytes(noise) // noise.element_size(),), (1,))
+    whole = len(flat) - len(flat) % len(table)
+    flat[:whole].view(-1, len(table)).copy_(table)
+    flat[whole:] = table[: len(flat) - whole]
+    return noise
+
+
+@functools.cache
+def _noise_table(device: torch.device) -> Tensor:
+    return torch.from_numpy(np.random.default_rng(0).uniform(-1, 1, _NOISE_PERIOD).astype(np.float32)).to(device)
+
+
+def sample(tensor: Tensor) -> Tensor:
+    """The same few thousand elements of any tensor of this shape, whatever its layout."""
+    if tensor.numel() <= _SAMPLED_ELEMENTS:
+        return tensor.detach().flatten().to(torch.float32, copy=True)
+    places = np.random.default_rng(0).integers(tensor.numel(), size=_SAMPLED_ELEMENTS)
+    return torch.take(tensor.detach(), torch.from_numpy(places).to(tensor.device)).float()

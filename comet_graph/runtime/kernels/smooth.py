@@ -1,0 +1,152 @@
+"""Activations and per-sample normalisations whose derivative depends on the values themselves."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from comet_graph.runtime.kernels.base import Gradients, Inputs, Kernel, padded
+from comet_graph.runtime.slices import Rows
+
+
+class Smooth(Kernel):
+    smooth = True
+
+    def reads(self, needs: Sequence[bool]) -> Sequence[int]:
+        return range(len(needs))
+
+
+class Sigmoid(Smooth):
+    def compute(self, inputs: Inputs) -> Tensor:
+        return torch.sigmoid(inputs[0])
+
+
+class Tanh(Smooth):
+    def compute(self, inputs: Inputs) -> Tensor:
+        return torch.tanh(inputs[0])
+
+
+class Softplus(Smooth):
+    def compute(self, inputs: Inputs) -> Tensor:
+        return F.softplus(inputs[0])
+
+
+class Mish(Smooth):
+    def compute(self, inputs: Inputs) -> Tensor:
+        return F.mish(inputs[0])
+
+
+class Silu(Smooth):
+    def compute(self, inputs: Inputs) -> Tensor:
+        return F.silu(inputs[0])
+
+    def backward(self, rows: Rows, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
+        return (torch.ops.aten.silu_backward(grad, inputs[0]),)
+
+
+class HardSwish(Smooth):
+    def compute(self, inputs: Inputs) -> Tensor:
+        return F.hardswish(inputs[0])
+
+    def backward(self, rows: Rows, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
+        return (torch.ops.aten.hardswish_backward(grad, inputs[0]),)
+
+
+@dataclass
+class Gelu(Smooth):
+    approximate: str
+
+    def compute(self, inputs: Inputs) -> Tensor:
+        return F.gelu(inputs[0], approximate=self.approximate)
+
+    def backward(self, rows: Rows, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
+        return (torch.ops.aten.gelu_backward(grad, inputs[0], approximate=self.approximate),)
+
+
+@dataclass
+class HardSigmoid(Smooth):
+    alpha: float
+    beta: float
+
+    def compute(self, inputs: Inputs) -> Tensor:
+        return F.hardtanh(inputs[0] * self.alpha + self.beta, 0.0, 1.0)
+
+
+@dataclass
+class Elu(Smooth):
+    alpha: float
+
+    def compute(self, inputs: Inputs) -> Tensor:
+        return F.elu(inputs[0], self.alpha)
+
+
+@dataclass
+class LocalResponseNorm(Smooth):
+    size: int
+    alpha: float
+    beta: float
+    k: float
+
+    def compute(self, inputs: Inputs) -> Tensor:
+        x = inputs[0]
+        return F.local_response_norm(x.float() if x.element_size() < 4 else x, self.size, self.alpha, self.beta, self.k)
+
+
+class Norm(Smooth):
+    weights = (1, 2)
+    precision = "full"
+
+
+@dataclass
+class LayerNorm(Norm):
+    dims: int
+    eps: float
+
+    def compute(self, inputs: Inputs) -> Tensor:
+        x, weight, bias = padded(inputs, 3)
+        return F.layer_norm(x, x.shape[-self.dims :], weight, bias, self.eps)
+
+
+@dataclass
+class RmsNorm(Norm):
+    dims: int
+    eps: float
+
+    def compute(self, inputs: Inputs) -> Tensor:
+        x, weight = padded(inputs, 2)
+        return F.rms_norm(x, x.shape[-self.dims :], weight, self.eps)
+
+
+@dataclass
+class GroupNorm(Norm):
+    groups: int
+    eps: float
+
+    def arrange(self, position: int, tensor: Tensor) -> Tensor:
+        return tensor.contiguous()  # the channels-last CPU kernel loses precision when the mean is large
+
+    def compute(self, inputs: Inputs) -> Tensor:
+        x, weight, bias = padded(inputs, 3)
+        if weight is None and bias is not None:
+            weight = torch.ones_like(bias)
+        return torch.group_norm(x, self.groups, weight, bias, self.eps)
+
+
+@dataclass
+class Softmax(Kernel):
+    """Reads its output, which is bounded, since masked inputs can be huge."""
+
+    axis: int
+
+    smooth = True
+    reads_output = True
+    precision = "full"
+
+    def compute(self, inputs: Inputs) -> Tensor:
+        return torch.softmax(inputs[0], self.axis)
+
+    def backward(self, rows: Rows, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
+        return (torch.ops.aten._softmax_backward_data(grad, output, self.axis, output.dtype),)

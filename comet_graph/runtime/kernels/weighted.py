@@ -1,0 +1,114 @@
+"""Convolutions and linear layers: linear in their input, so its error reaches only the weight's gradient."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from comet_graph.runtime.kernels.base import (
+    Gradients,
+    Inputs,
+    Kernel,
+    channels_last,
+    energy,
+    other_than_channels,
+    padded,
+    torch_padding,
+)
+from comet_graph.runtime.slices import Rows
+
+
+class Weighted(Kernel):
+    weights = (1, 2)
+    cheap = False
+    precision = "low"
+
+    def reads(self, needs: Sequence[bool]) -> Sequence[int]:
+        return (0, 1) if needs[1] else (1,)
+
+    def weight_error(self, grad: Tensor, error: Tensor, weight: Tensor) -> Tensor:
+        """The expected squared error of the weight's gradient, when the input is off by uncorrelated `error`."""
+        raise NotImplementedError
+
+    def fan_in(self, weight: Tensor) -> float:
+        """How many weights feed one output element."""
+        raise NotImplementedError
+
+
+@dataclass
+class Conv(Weighted):
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    groups: int
+    output_padding: Sequence[int] | None = None  # given for a transposed convolution only
+
+    def __post_init__(self) -> None:
+        rank = len(self.stride)
+        even = [min(pair) for pair in zip(self.padding[:rank], self.padding[rank:], strict=True)]
+        self.transposed = self.output_padding is not None
+        self.uneven = torch_padding([total - part for total, part in zip(self.padding, even * 2, strict=True)])
+        self.geometry = (
+            self.stride, even, self.dilation, self.transposed, self.output_padding or [0] * rank, self.groups
+        )  # fmt: skip
+
+    def arrange(self, position: int, tensor: Tensor) -> Tensor:
+        return tensor.contiguous(memory_format=channels_last(tensor))
+
+    def compute(self, inputs: Inputs) -> Tensor:
+        x, weight, bias = padded(inputs, 3)
+        return torch.convolution(self._pad(x), weight, bias, *self.geometry)
+
+    def backward(self, rows: Rows, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
+        x, weight, bias = padded(inputs, 3)
+        wanted = [bool(need) for need in padded(needs, 3)]
+        bias_shape = None if bias is None else bias.shape
+        dx, dw, db = torch.ops.aten.convolution_backward(
+            self.arrange(0, grad), self._pad(x), weight, bias_shape, *self.geometry, wanted
+        )
+        if wanted[0] and any(self.uneven):
+            dx = F.pad(dx, [-amount for amount in self.uneven])
+        return dx, dw, db
+
+    def weight_error(self, grad: Tensor, error: Tensor, weight: Tensor) -> Tensor:
+        grad_by_group = energy(grad, other_than_channels(grad)).view(self.groups, -1).sum(1)
+        error_by_group = energy(error, other_than_channels(error)).view(self.groups, -1).sum(1)
+        return (grad_by_group * error_by_group).sum() * (self.fan_in(weight) * self.groups / max(error.numel(), 1))
+
+    def fan_in(self, weight: Tensor) -> float:
+        if self.transposed:
+            return weight[:, 0].numel() / self.groups / math.prod(self.stride)
+        return weight[0].numel()
+
+    def _pad(self, x: Tensor) -> Tensor:
+        return F.pad(x, self.uneven) if any(self.uneven) else x
+
+
+@dataclass
+class Linear(Weighted):
+    transposed: int  # the weight is [in, out]
+
+    def compute(self, inputs: Inputs) -> Tensor:
+        x, weight, bias = padded(inputs, 3)
+        return F.linear(x, weight.t() if self.transposed else weight, bias)
+
+    def backward(self, rows: Rows, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
+        x, weight = inputs[:2]
+        flat = grad.flatten(0, -2)
+        dx = dw = None
+        if needs[0]:
+            dx = (flat @ (weight.t() if self.transposed else weight)).view(x.shape)
+        if needs[1]:
+            x = x.flatten(0, -2)
+            dw = x.t() @ flat if self.transposed else flat.t() @ x
+        return dx, dw, flat.sum(0) if any(needs[2:]) else None
+
+    def weight_error(self, grad: Tensor, error: Tensor, weight: Tensor) -> Tensor:
+        return (energy(grad, [-1]) * energy(error, [-1])).sum()
+
+    def fan_in(self, weight: Tensor) -> float:
+        return weight.shape[0 if self.transposed else 1]

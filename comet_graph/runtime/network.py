@@ -1,0 +1,167 @@
+"""The base class of generated models."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from comet_graph.errors import CometError
+from comet_graph.runtime.bounds.manager import Manager
+from comet_graph.runtime.spec import Budget, Constant, Edge, Input, Policy
+from comet_graph.runtime.tape import Tape
+
+_STATE_KEY = "comet_graph"
+
+
+class Network(nn.Module):
+    """A subclass fills in the tables below and `compute`."""
+
+    inputs: ClassVar[Sequence[Input]]
+    output_names: ClassVar[Sequence[str]]
+    # By name: "parameter", "frozen", "buffer", "constant", or "host" for a constant that stays on the CPU.
+    weight_roles: ClassVar[Mapping[str, str]] = {}
+    constants: ClassVar[Mapping[str, Constant]] = {}
+    edges: ClassVar[Mapping[str, Edge]] = {}
+    policy: ClassVar[Policy] = Policy()
+    budget: ClassVar[Budget | None] = None
+    fixed_batch: ClassVar[tuple[int, str] | None] = None  # the only batch size that works, and why
+
+    def __init__(self, weights: Mapping[str, Tensor] | Path) -> None:
+        """Takes the tensors as they are, so an `nn.Parameter` among them is shared, not copied."""
+        super().__init__()
+        self._comet = Manager(self.edges, self.policy)
+        self._places: dict[str, tuple[tuple[str, ...], str]] = {}  # each tensor's path of submodules and its own name
+        self._on_host: dict[str, Tensor] = {}
+        tensors = read_weights(weights) if isinstance(weights, Path) else weights
+        if missing := [name for name in self.weight_roles if name not in tensors]:
+            place = weights if isinstance(weights, Path) else "The set of weights"
+            raise CometError(f"{place} lacks {', '.join(map(repr, missing[:5]))}. Use the weights of this model.")
+        for name, role in self.weight_roles.items():
+            self._register(name, role, tensors[name])
+        for name, constant in self.constants.items():
+            tensor = torch.tensor(constant.values, dtype=constant.dtype, device="cpu")
+            self._register(name, "host" if constant.host else "constant", tensor)
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return tuple(spec.name for spec in self.inputs)
+
+    def compute(self, tape: Tape, w: Mapping[str, Tensor], *inputs: Any) -> Any:
+        raise NotImplementedError
+
+    def forward(self, *inputs: Tensor) -> Any:
+        if torch.compiler.is_compiling():  # a compiler would save activations in its own way
+            return torch.compiler.disable(self._forward)(*inputs)
+        return self._forward(*inputs)
+
+    def _forward(self, *inputs: Tensor) -> Any:
+        batch = self._check(inputs)
+        tape = Tape(self.edges, self._comet, self.training, self.budget, batch)
+        result = self.compute(tape, self.tensors(), *inputs)
+        if any(x.dim() in (4, 5) and not x.is_contiguous() for x in inputs):
+            return result
+        # Regions work in channels-last, but a caller who passed plain tensors may want to `view` the result.
+        return tuple(y.contiguous() for y in result) if isinstance(result, tuple) else result.contiguous()
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Looked up on every call, since `to`, pruning and functional calls replace tensors."""
+        found = dict(self._on_host)
+        for name, (path, leaf) in self._places.items():
+            owner: Any = self
+            for part in path:
+                owner = owner._modules[part]
+            table = owner._parameters if leaf in owner._parameters else owner._buffers
+            found[name] = table[leaf] if leaf in table else getattr(owner, leaf)
+        return found
+
+    def _register(self, name: str, role: str, tensor: Tensor) -> None:
+        """Fills nn.Module's tables directly, because a file's names may be those of its attributes."""
+        if role == "host":
+            self._on_host[name] = tensor
+            return
+        parts = [f"_constant{len(self._places)}"] if role == "constant" else [part or "_" for part in name.split(".")]
+        owner: Any = self
+        for part in parts[:-1]:
+            owner = owner._modules.setdefault(part, nn.Module())
+        if role in ("parameter", "frozen"):
+            is_shared = isinstance(tensor, nn.Parameter)
+            owner._parameters[parts[-1]] = tensor if is_shared else nn.Parameter(tensor, role == "parameter")
+        else:
+            owner._buffers[parts[-1]] = tensor
+        if role == "constant":
+            owner._non_persistent_buffers_set.add(parts[-1])
+        self._places[name] = (tuple(parts[:-1]), parts[-1])
+
+    def _check(self, inputs: Sequence[Any]) -> int:
+        """Refuses inputs that the graph wasn't made for, and returns the batch size."""
+        if len(inputs) != len(self.inputs):
+            raise CometError(f"The model takes {list(self.input_names)} by position, but got {len(inputs)} inputs.")
+        batch = None
+        for spec, x in zip(self.inputs, inputs, strict=True):
+            if not isinstance(x, Tensor):
+                raise CometError(f"Input {spec.name!r} must be a torch.Tensor, not {type(x).__name__}.")
+            if spec.shape is None:
+                continue
+            if x.dim() != len(spec.shape) or any(
+                n != m for n, m in zip(spec.shape, x.shape, strict=True) if type(n) is int
+            ):
+                raise CometError(self._shape_complaint(spec, x))
+            if batch is None and "batch" in spec.shape:
+                batch = x.shape[spec.shape.index("batch")]
+        if batch is None:
+            return self.fixed_batch[0] if self.fixed_batch else 1
+        return batch
+
+    def _shape_complaint(self, spec: Input, x: Tensor) -> str:
+        found = f"Input {spec.name!r} has shape {list(x.shape)}, but the model takes [{', '.join(map(str, spec.shape or ()))}]."
+        if self.fixed_batch and x.shape[:1] != self.fixed_batch[:1]:
+            size, reason = self.fixed_batch
+            return f"{found} It only works at batch size {size}: {reason}"
+        return f"{found} Resize the input, or rewrite the model with --input-shape."
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        state = super().state_dict(*args, **kwargs)
+        # Metadata is saved with the state_dict but adds no key, so the original network still loads it.
+        prefix = kwargs.get("prefix", args[1] if len(args) > 1 else "")
+        if hasattr(state, "_metadata"):
+            state._metadata[prefix[:-1]][_STATE_KEY] = self._comet.state()
+        return state
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        for key in [key for key in state if key.startswith(prefix) and key.endswith(".num_batches_tracked")]:
+            if key.removeprefix(prefix) not in self._places:  # ONNX has no such counter
+                del state[key]
+        if _STATE_KEY in metadata:
+            self._comet.restore(metadata[_STATE_KEY])
+        super()._load_from_state_dict(state, prefix, metadata, *args, **kwargs)
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}({list(self.input_names)} -> {list(self.output_names)}, policy={self.policy.name!r})"
+        )
+
+
+def networks_in(net: nn.Module) -> list[Network]:
+    """Looks inside wrappers such as DistributedDataParallel."""
+    found = [module for module in net.modules() if isinstance(module, Network)] if isinstance(net, nn.Module) else []
+    if not found:
+        raise CometError(f"This {type(net).__name__} holds no model from comet_graph.rewrite, load or wrap.")
+    return found
+
+
+def manager_of(net: nn.Module) -> Manager:
+    return networks_in(net)[0]._comet
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    try:
+        # Copies, so that the module neither maps the file nor depends on it staying there.
+        return {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
+    except (OSError, safetensors.SafetensorError) as error:
+        raise CometError(f"Can't read {path}: {error}. Restore it, or run `comet-graph rewrite` again.") from error

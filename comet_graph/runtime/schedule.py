@@ -1,0 +1,70 @@
+"""Works out what one run of a region must save, given which of its arguments need gradients."""
+
+from collections.abc import Mapping, Sequence
+
+from comet_graph.runtime.kernels import Kernel
+from comet_graph.runtime.kernels.gates import SignedRelu
+from comet_graph.runtime.spec import DERIVED, Edge, Region, Step
+
+
+class Schedule:
+    def __init__(self, region: Region, edges: Mapping[str, Edge], needs: Sequence[bool], training: bool) -> None:
+        self.region = region
+        self.edges = edges
+        self.training = training
+        self.producers = {step.output: step for step in region.steps}
+        self.flows = {name for name, need in zip(region.arguments, needs, strict=True) if need}
+        self.needs: list[list[bool]] = []  # by step, which inputs need a gradient
+        self.reads: list[Sequence[int]] = []  # by step, which inputs its backward reads
+        self.needed: set[str] = set()  # values that backward reads, directly or to derive others
+        for step in region.steps:
+            self._add(step)
+        self.needed.update(name for name in region.outputs if name in self.flows and self.is_derived(name))
+        for step in reversed(region.steps):
+            if step.output in self.needed and self.is_derived(step.output):
+                self.needed.update(name for name in step.inputs if name is not None)
+        last_use = {name: index for index, step in enumerate(region.steps) for name in (*step.inputs, step.output)}
+        self.dead: list[list[str]] = [[] for _ in region.steps]  # by step, the values that forward can drop after it
+        for name, index in last_use.items():
+            if name is not None and name not in region.outputs:
+                self.dead[index].append(name)
+
+    def _add(self, step: Step) -> None:
+        needs = [name in self.flows for name in step.inputs]
+        kernel = self.new_kernel(step)
+        reads = [i for i in kernel.reads(needs) if step.inputs[i] is not None] if any(needs) else []
+        self.needs.append(needs)
+        self.reads.append(reads)
+        self.needed.update(str(step.inputs[i]) for i in reads)
+        if any(needs):
+            self.flows.add(step.output)
+            if kernel.reads_output:
+                self.needed.add(step.output)
+
+    def new_kernel(self, step: Step) -> Kernel:
+        kernel = SignedRelu() if self._has_exact_zeros(step) else step.new_kernel()
+        kernel.training = self.training
+        return kernel
+
+    def is_derived(self, name: str) -> bool:
+        return name in self.producers and name in self.edges and self.edges[name].action in DERIVED
+
+    def split_norm(self, step: Step) -> Step | None:
+        """The BatchNorm before this ReLU, if one code serves both."""
+        norm = self.producers.get(step.inputs[0] or "") if step.kernel == "relu" else None
+        if norm is None or norm.kernel != "batch_norm":
+            return None
+        edge = self.edges.get(norm.inputs[0] or "")
+        return norm if edge is not None and edge.grid == "split" else None
+
+    def _has_exact_zeros(self, step: Step) -> bool:
+        if step.kernel != "relu" or step.output not in self.edges:
+            return False
+        return not self.is_derived(step.output) or self.split_norm(step) is not None
+
+
+def schedule_for(region: Region, edges: Mapping[str, Edge], needs: Sequence[bool], training: bool) -> Schedule:
+    key = (tuple(needs), training)
+    if key not in region.schedules:
+        region.schedules[key] = Schedule(region, edges, needs, training)
+    return region.schedules[key]

@@ -1,0 +1,86 @@
+"""The plan as a generated model states it. Fields may be added, with defaults, but never changed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from comet_graph.errors import CometError
+from comet_graph.runtime.kernels import KERNELS, Kernel
+
+DERIVED = ("rederive", "recompute")
+
+
+@dataclass(frozen=True)
+class Edge:
+    """What happens to a value that backward reads. A value with no Edge is kept as it is."""
+
+    action: str  # "keep", "compress", or one of DERIVED
+    # "rms": one step for the whole value, and zeros stay exact. "std": a step per channel, for a BatchNorm's input.
+    # "split": the same, with a boundary at the threshold of the ReLU after that BatchNorm.
+    grid: str = "rms"
+    bound: float = 0.1  # where the bound starts, in units of the RMS or of the standard deviation
+    pinned: bool = False  # the user's bound: absolute, and never moved
+    offload: bool = False
+
+
+@dataclass(frozen=True)
+class Policy:
+    name: str = "noise"
+    noise_share: float = 0.03
+    momentum_share: float = 0.01  # policy comet: the gradient error it accepts, over the mean absolute momentum
+    interval: int = 1000  # policy comet: steps between updates
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Bytes for activations at `batch` samples. What doesn't fit beside a region's work is spilled."""
+
+    room: int
+    batch: int
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    shape: Sequence[int | str] | None  # a name stands for a free dimension
+
+
+@dataclass(frozen=True)
+class Constant:
+    values: Any
+    dtype: torch.dtype
+    host: bool = False  # a shape or the like, which stays on the CPU
+
+
+class Step:
+    """One kernel in a region: `output = kernel(*inputs, **attributes)`, by the names of the values."""
+
+    def __init__(self, output: str, kernel: str, inputs: Sequence[str | None], /, **attributes: Any) -> None:
+        if kernel not in KERNELS:
+            raise CometError(f"{output!r} needs the kernel {kernel!r}, from a newer comet-graph. Upgrade comet-graph.")
+        self.output, self.kernel, self.inputs, self.attributes = output, kernel, tuple(inputs), attributes
+
+    def new_kernel(self) -> Kernel:
+        return KERNELS[self.kernel](**self.attributes)
+
+
+@dataclass(eq=False)
+class Region:
+    """Steps that run together, a slice of the batch at a time, as one autograd node."""
+
+    inputs: Sequence[str]  # sliced along dimension 0
+    shared: Sequence[str]  # weights and other values that every slice sees whole
+    outputs: Sequence[str]
+    steps: Sequence[Step]
+    consumes: Sequence[str] = ()  # inputs that nothing else reads afterwards, so they may be overwritten
+    private: Sequence[str] = ()  # outputs read only by regions, so their gradients may be overwritten
+    growth: float = 1.0  # the largest value's size over the first input's; 0 turns slicing off
+    share: float = 1.0  # the largest value's size over the network's largest
+    working_bytes: int = 0  # under a Budget: what the region needs beside the values held before it
+    schedules: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        return (*self.inputs, *self.shared)
