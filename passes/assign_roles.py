@@ -49,8 +49,8 @@ def _decide(model: ir.Model, value: ir.Value, graph_uses: WeightUses, kinds: dic
     in_state_dict = origin.is_from_pytorch(model) and not kinds and not origin.has_made_up_name(value)
     words = _words(value)
     if not uses or array.size == 0:
-        if in_state_dict and array.size == 1 and words == {"p"} and value in graph_uses.gets_gradient:
-            return Role.PARAMETER, "a learnt exponent"
+        if in_state_dict and words & (_WEIGHT_WORDS | {"p", "alpha"}) and value in graph_uses.gets_gradient:
+            return Role.PARAMETER, "a learnt exponent or bound"
         return Role.CONSTANT, "a setting, such as a bound, a ratio or a scale"
     for use in uses:
         if use.kind != Kind.OPERAND and (use.direct or (array.size > 1 and not words & _STATISTIC_WORDS)):
@@ -149,9 +149,9 @@ def _fixed_by_place(array: np.ndarray, use: Use, graph_uses: WeightUses) -> str 
         return "normalises the input"
     if use.index == 1 and (node.op_type == "Div" or (node.op_type == "Sub" and use.direct)):
         return "a statistic that is subtracted or divided by"
-    if not feeds_a_layer and stage != Stage.NORMALISED and not _follows_a_layer(use):
-        if stage == Stage.DECODED or (stage == Stage.FEATURES and _is_table(array)):
-            return "a table that decodes the outputs, such as anchors"
+    decodes = stage == Stage.DECODED or (stage == Stage.FEATURES and _is_table(array))
+    if decodes and not feeds_a_layer and not _follows_a_layer(use):
+        return "a table that decodes the outputs, such as anchors"
     return None
 
 

@@ -68,6 +68,8 @@ class Repair:
             self._reshape(node, new)
         elif node.op_type in ("Resize", "Expand"):
             self._resize_or_expand(node, new)
+        elif node.op_type in ("Gather", "GatherND"):
+            self._gather(node, new)
         elif node.op_type == "Concat" or node.op_type in _BROADCASTING:
             self._line_up(node, new)
         for index, axis in _PER_SAMPLE.get(node.op_type, ()):
@@ -152,6 +154,29 @@ class Repair:
         broadcasts = node.op_type == "Expand" and self._shape(x)[axis] == 1
         if place >= 0 and self._is_baked(target, place) and not broadcasts:
             self._edit(node, index, self._scaled(target, place, new))
+
+    def _gather(self, node: ir.Node, new: Before) -> None:
+        """Stored indices that reach into each sample in turn: keep the first sample's, and shift them for the rest."""
+        x, indices = operand(node, 0), operand(node, 1)
+        shape, batch = self._shape(indices), self.example.batch
+        along_batch = self._axis(x) == 0 and not node.attributes.get_int("axis", 0)
+        stored = indices not in self.data and self._axis(indices) is None and indices.dtype == ir.DataType.INT64
+        if not along_batch or not stored or len(shape) < 2 or shape[0] != batch or x in self.major:
+            return
+        if node.attributes.get_int("batch_dims", 0):
+            self._repeat(node, 1, 0, new)
+            return
+        # GatherND's indices end in coordinates, of which only the first moves.
+        moves = np.arange(shape[-1]) == 0 if node.op_type == "GatherND" else np.array(True)
+        known, rows = compute(self.tracer, indices, self.small).numpy(), self._shape(x)[0] // batch
+        if any((known[k] != known[0] + k * rows * moves).any() for k in range(batch)):
+            raise BatchError(f"{describe(node)} picks other elements from each place in the batch")
+        zero = new.constant(0)
+        total = new.op("Gather", new.op("Shape", x), zero)
+        step = new.op("Div", total, new.op("Gather", self._batch_at(0, 1, new), zero))
+        starts = new.op("Reshape", new.op("Range", zero, total, step), new.constant([-1] + [1] * (len(shape) - 1)))
+        first = new.op("Gather", indices, new.constant([0]))
+        self._edit(node, 1, new.op("Add", first, new.op("Mul", starts, new.constant(moves))))
 
     def _line_up(self, node: ir.Node, new: Before) -> None:
         """A class token, a mask or the like was expanded to the exported batch: repeat it for any batch."""

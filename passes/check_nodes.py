@@ -26,8 +26,8 @@ def check_nodes(graph: ir.Graph) -> None:
             f"the file uses opset {version}, and the installed onnx package knows 1 to {newest}. "
             "Upgrade onnx, or export with an opset in that range."
         )
-    schemas = {op_type: schema_of(op_type, version) for op_type in {node.op_type for node in graph}}
-    for node in graph:
+    schemas = {op_type: schema_of(op_type, version) for op_type in {node.op_type for node in graph.all_nodes()}}
+    for node in graph.all_nodes():
         if node.domain != "":
             continue
         schema = schemas[node.op_type]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -33,6 +33,20 @@ class Example:
             value: tuple(batch if axis == self.batch_axes.get(value) else n for axis, n in enumerate(shape))
             for value, shape in self.shapes.items()
         }
+
+    def other_sizes(self) -> list[Given]:
+        """The same batch with the other free dimensions changed, to see what depends on them."""
+        axes = {value: _open_axes(value, self.batch_axes | self.fixed_axes) for value in self.shapes}
+        if not any(axes.values()):
+            return []
+        # Channels that are declared free seldom are, so try leaving them alone too.
+        spatial = {v: [k for k in axes[v] if k != 1 or len(self.shapes[v]) < 4] for v in axes}
+        changes: list[Callable[[int], int]] = [lambda n: 2 * n, lambda n: n + 1, lambda n: (n + 1) // 2, lambda n: 1]
+        return [
+            {v: tuple(change(n) if k in chosen[v] else n for k, n in enumerate(self.shapes[v])) for v in self.shapes}
+            for chosen in ([axes, spatial] if spatial != axes and any(spatial.values()) else [axes])
+            for change in changes
+        ]
 
     def with_fixed_batch(self) -> "Example":
         return dataclasses.replace(self, batch_axes={}, fixed_axes=self.batch_axes)
@@ -97,7 +111,8 @@ def _require_tensor(value: ir.Value, given: Given) -> None:
     if value.shape is None:
         if value not in given:
             raise CometError(
-                f"the file gives no shape for input {value.name!r}. Pass one, as in --input-shape {value.name}=1,3,224,224."
+                f"the file gives no shape for input {value.name!r}. "
+                f"Pass one, as in --input-shape {value.name}=1,3,224,224."
             )
         value.shape = ir.Shape([None] * len(given[value]))
 

@@ -49,9 +49,10 @@ def _attempts(example: Example) -> Iterator[tuple[Example, bool]]:
     yield example, False
     if example.batch == 1:  # then any dimension of size 1 could be the batch
         yield example, True
-    if len(example.batch_axes) > 1 and not example.declared_free:  # the other inputs may match by chance
-        first = max(example.batch_axes, key=lambda value: len(example.shapes[value]) > 1)
-        yield dataclasses.replace(example, batch_axes={first: 0}), False
+    # A vector beside the images may have the batch's length by chance.
+    larger = {value: axis for value, axis in example.batch_axes.items() if len(example.shapes[value]) > 1}
+    if larger and larger != example.batch_axes and not example.declared_free:
+        yield dataclasses.replace(example, batch_axes=larger), False
 
 
 def _runs(tracer: Tracer, example: Example, batch: int) -> bool:

@@ -1,5 +1,6 @@
 """Record every value's size as a function of the batch, and name the inputs' free dimensions."""
 
+import dataclasses
 import re
 
 import onnx_ir as ir
@@ -17,15 +18,18 @@ def infer_sizes(tracer: Tracer, example: Example) -> list[Trace]:
     """Returns the traces, at different batch sizes, that the sizes came from."""
     graph = tracer.graph
     batches, traces = _probe(tracer, example)
+    candidates = dataclasses.replace(example, shapes=example.at(batches[0])).other_sizes()
+    resized = tracer.run_those_that_fit(candidates)
     _name_inputs(graph, example)
-    open_sizes = has_open_sizes(graph)
     for value in [*graph.inputs, *(value for node in graph for value in node.outputs)]:
         pairs = _fit(batches, [trace[value] for trace in traces])
         value.metadata_props.pop("comet.sizes", None)
         if pairs is not None:
             annotations.set_sizes(value, pairs)
         if not value.is_graph_input():
-            value.shape = _shape(value, traces[0][value], pairs, open_sizes)
+            # With free sizes and no other one that runs, nothing is known to be fixed.
+            others = [trace[value] for trace in resized] or [None] * bool(candidates)
+            value.shape = _shape(value, traces[0][value], pairs, others)
     return traces
 
 
@@ -76,22 +80,24 @@ def _name_inputs(graph: ir.Graph, example: Example) -> None:
 
 
 def _shape(
-    value: ir.Value, tensor: torch.Tensor | None, pairs: list[tuple[int, int]] | None, open_sizes: bool
+    value: ir.Value,
+    tensor: torch.Tensor | None,
+    pairs: list[tuple[int, int]] | None,
+    resized: list[torch.Tensor | None],
 ) -> ir.Shape | None:
-    """Only what holds for every input that the graph accepts."""
-    if tensor is None:
-        if not value.is_graph_output():
-            return None
-        return ir.Shape([None] * len(value.shape or ()))  # ONNX wants a shape on every output
+    """Numbers only where they hold for every input that the graph accepts."""
+    promised = list(value.shape or ()) if value.is_graph_output() else []
+    if tensor is None:  # ONNX wants a shape on every output
+        return ir.Shape([None] * len(promised)) if value.is_graph_output() else None
     if pairs is None:
         return ir.Shape([None] * tensor.dim())
-    promised = list(value.shape) if value.is_graph_output() and value.shape and len(value.shape) == len(pairs) else None
     dims: list[int | str | None] = []
     for axis, (per_sample, fixed) in enumerate(pairs):
-        if per_sample:
-            dims.append("batch" if (per_sample, fixed) == (1, 0) else None)
-        elif not open_sizes or (promised and promised[axis] == fixed):
+        steady = all(t is not None and t.dim() == len(pairs) and t.shape[axis] == tensor.shape[axis] for t in resized)
+        if steady and not per_sample:
             dims.append(fixed)
+        elif steady and (per_sample, fixed) == (1, 0):
+            dims.append("batch")
         else:
-            dims.append(symbol(promised[axis]) if promised else None)
+            dims.append(symbol(promised[axis]) if len(promised) == len(pairs) and not per_sample else None)
     return ir.Shape(dims)

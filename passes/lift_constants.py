@@ -15,13 +15,14 @@ def lift_constants(model: ir.Model) -> None:
     graph = model.graph
     # PyTorch writes parameters as initializers, unless the module was frozen and has none at all.
     weights_are_elsewhere = is_from_pytorch(model) and any(map(is_float, graph.initializers.values()))
-    for node in nodes_of(graph, "Constant"):
+    for node in [node for inner in model.graphs() for node in nodes_of(inner, "Constant")]:
+        assert node.graph is not None
         array, old = _contents(node), node.outputs[0]
-        value = add_initializer(graph, f"{old.name}/value" if old.is_graph_output() else str(old.name), array)
+        value = add_initializer(node.graph, f"{old.name}/value" if old.is_graph_output() else str(old.name), array)
         if weights_are_elsewhere and has_made_up_name(value):
             set_role(value, Role.CONSTANT, "a constant in the exported module's code")
         replace(old, value)
-        graph.remove(node, safe=True)
+        node.graph.remove(node, safe=True)
 
 
 def _contents(node: ir.Node) -> np.ndarray:

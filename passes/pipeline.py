@@ -16,11 +16,13 @@ from comet_graph.passes.fold_constants import fold_constants
 from comet_graph.passes.free_batch import free_batch
 from comet_graph.passes.freeze_weights import freeze_weights
 from comet_graph.passes.infer_sizes import infer_sizes
+from comet_graph.passes.inline_branches import inline_branches
 from comet_graph.passes.lift_constants import lift_constants
 from comet_graph.passes.normalize_batch_norm import normalize_batch_norm
 from comet_graph.passes.normalize_dropout import normalize_dropout
 from comet_graph.passes.reinitialize import reinitialize
 from comet_graph.passes.replace_classifier import replace_classifier
+from comet_graph.passes.resolve_sequences import resolve_sequences
 from comet_graph.passes.select_outputs import drop_unused, select_outputs
 from comet_graph.passes.simplify_nodes import simplify_nodes
 from comet_graph.passes.tracing import Tracer
@@ -54,6 +56,8 @@ def prepare(
         check_nodes(graph)
         lift_constants(model)
         upgrade_opset(model)
+        resolve_sequences(graph)
+        inline_branches(graph, given)
         untie_weights(model)
         normalize_batch_norm(graph)
         normalize_dropout(graph)

@@ -52,7 +52,7 @@ def replace_classifier(tracer: Tracer, shapes: Shapes, classes: int) -> None:
     heads = [head for head in found if head.classes == found[0].classes]
     for node, head in {node: head for head in heads for node in head.tail}.items():
         _resize_tail(node, head.classes, classes, trace)
-    for head in {head.layer: head for head in heads}.values():
+    for head in {each.layer: each for each in heads}.values():
         _resize_layer(head, classes)
     for output in graph.outputs:
         output.shape = None

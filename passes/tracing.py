@@ -4,9 +4,10 @@ Activations and weights are meta tensors, which take no memory or time. Small va
 results of shape arithmetic, are really computed. A value whose shape depends on the data is None.
 """
 
+import contextlib
 import math
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 
 import numpy as np
 import onnx
@@ -79,6 +80,13 @@ class Tracer:
         trace.update({value: self.look_up(value, trace) for value in self.graph.outputs})
         return trace
 
+    def run_those_that_fit(self, candidates: Iterable[Shapes]) -> list[Trace]:
+        traces = []
+        for shapes in candidates:
+            with contextlib.suppress(ShapeError):
+                traces.append(self.run(shapes))
+        return traces
+
     def start(self, shapes: Shapes) -> Trace:
         return {value: torch.empty(shapes[value], dtype=torch_dtype(value), device="meta") for value in shapes}
 
@@ -91,6 +99,12 @@ class Tracer:
 
     def step(self, node: ir.Node, trace: Trace) -> None:
         inputs = [self.look_up(value, trace) for value in node.inputs]
+        if node.op_type == "If" and (branch := taken_branch(node, inputs[0])) is not None:
+            for inner in branch:
+                self.step(inner, trace)
+            for value, result in zip(node.outputs, branch.outputs, strict=True):
+                trace[value], value.dtype = self.look_up(result, trace), result.dtype
+            return
         try:
             with torch.no_grad():
                 outputs = self._outputs(node, inputs)
@@ -98,7 +112,7 @@ class Tracer:
             raise ShapeError(node, inputs, first_line(error.__cause__ or error)) from error
         if outputs is None:
             trace.update(dict.fromkeys(node.outputs))
-            for value, inferred in zip(node.outputs, _infer(node, inputs), strict=True):
+            for value, inferred in zip(node.outputs, _infer(node, inputs, opset(self.graph)), strict=True):
                 value.dtype = inferred.dtype or value.dtype or ir.DataType.FLOAT
             return
         for value, tensor in zip(node.outputs, outputs, strict=False):
@@ -126,7 +140,7 @@ class Tracer:
         if unknown & host or (unknown and node.op_type in _DATA_DEPENDENT):
             return None
         if node.op_type in RANDOM or (node.op_type in _GROWING and not unknown):
-            (inferred,) = _infer(node, inputs)
+            (inferred,) = _infer(node, inputs, opset(self.graph))
             shape = inferred.shape.numpy() if inferred.shape is not None and inferred.shape.is_static() else None
             if shape is not None and (node.op_type in RANDOM or math.prod(shape) > MOST_KNOWN_ELEMENTS):
                 return [torch.empty(shape, dtype=torch_dtype(inferred), device="meta")]
@@ -136,6 +150,12 @@ class Tracer:
         if key not in self._results:
             self._results[key] = _on_meta(node, inputs, host) if unknown else _if_small(node, inputs, host)
         return self._results[key] if unknown else self._results.pop(key)
+
+
+def taken_branch(node: ir.Node, condition: torch.Tensor | None) -> ir.Graph | None:
+    if condition is None or condition.is_meta:
+        return None
+    return node.attributes["then_branch" if condition.item() else "else_branch"].as_graph()
 
 
 def _meta(tensor: torch.Tensor) -> torch.Tensor:
@@ -173,9 +193,8 @@ def _stand_in(node: ir.Node, tensor: torch.Tensor) -> torch.Tensor:
     return torch.full(tensor.shape, int(node.op_type in ("Div", "Mod")), dtype=tensor.dtype)
 
 
-def _infer(node: ir.Node, inputs: list[torch.Tensor | None]) -> list[ir.Value]:
+def _infer(node: ir.Node, inputs: list[torch.Tensor | None], version: int) -> list[ir.Value]:
     """What ONNX's own rules say about the node's outputs; blank values where they say nothing."""
-    assert node.graph is not None
     types, contents = {}, {}
     proto = ir.serde.serialize_node(node)
     for index, (value, tensor) in enumerate(zip(node.inputs, inputs, strict=True)):
@@ -186,7 +205,7 @@ def _infer(node: ir.Node, inputs: list[torch.Tensor | None]) -> list[ir.Value]:
                 contents[name] = ir.serde.serialize_tensor(ir.tensor(tensor.contiguous(), name=name))
     proto.output[:] = [f"output{index}" for index in range(len(node.outputs))]
     try:
-        schema = onnx.defs.get_schema(node.op_type, max(opset(node.graph), 15 if node.op_type == "CastLike" else 0))
+        schema = onnx.defs.get_schema(node.op_type, max(version, 15) if node.op_type == "CastLike" else version)
         found = onnx.shape_inference.infer_node_outputs(schema, proto, types, contents)
     except (onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         found = {}

@@ -23,7 +23,7 @@ def upgrade_opset(model: ir.Model) -> None:
     model.ir_version = max(model.ir_version, 10)  # the first with metadata on nodes and values
     if version >= TARGET:
         return
-    for node in [node for node in graph if node.domain == ""]:
+    for node in [node for node in graph.all_nodes() if node.domain == ""]:
         if version < OLDEST:
             _refuse_if_changed_since(node, version)
         changed_in, upgrade = _UPGRADES.get(node.op_type, (0, None))

@@ -30,14 +30,12 @@ def _looks_folded(model: ir.Model) -> bool:
     graph = model.graph
     convolutions = nodes_of(graph, "Conv", "ConvTranspose")
     biased = [node for node in convolutions if optional_operand(node, 2) is not None]
-    if not biased:
-        return False
     if tensors := origin.module_tensors(model):
         # The dynamo exporter lists what the module had, and names a folded bias after the weight.
-        names = {name for name, _ in tensors.values()}
-        had_batch_norm = any(name.endswith("running_mean") for name in names)
-        kept = bool(nodes_of(graph, "BatchNormalization"))
-        return had_batch_norm and (not kept or any(operand(node, 2).name not in names for node in biased))
+        had_batch_norm = any(name.endswith("running_mean") for name, _ in tensors.values())
+        none_left = bool(convolutions) and not nodes_of(graph, "BatchNormalization")
+        renamed = any(str(operand(node, 2).name).endswith("weight_bias") for node in biased)
+        return had_batch_norm and (none_left or renamed)
     if origin.is_from_pytorch(model):
         return any(all(origin.has_made_up_name(operand(node, k)) for k in (1, 2)) for node in biased)
     if nodes_of(graph, *NORMS):

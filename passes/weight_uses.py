@@ -2,11 +2,10 @@
 
 import dataclasses
 import enum
-from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from comet_graph.passes.editing import LAYOUT, data_values, is_float, reads_elements
+from comet_graph.passes.editing import LAYOUT, array_of, data_values, is_float, is_uniform, reads_elements
 
 LINEAR = frozenset({"Conv", "ConvTranspose", "DeformConv", "Gemm", "MatMul", "Einsum"})
 RECURRENT = frozenset({"LSTM", "GRU", "RNN"})
@@ -104,10 +103,10 @@ class WeightUses:
 
     def of(self, stored: ir.Value) -> list[Use]:
         """Empty for a tensor that only serves as a setting."""
-        return list(self._follow(stored))
-
-    def _follow(self, stored: ir.Value) -> Iterator[Use]:
+        found = []
         pending, seen = [(stored, True)], {stored}
+        array = array_of(stored)
+        is_filler = array is not None and is_uniform(array)
         while pending:
             value, direct = pending.pop()
             for node, index in value.uses():
@@ -115,9 +114,12 @@ class WeightUses:
                     continue
                 kind = _kind(node, index)
                 if node.outputs[0] in self.data or kind not in (Kind.OPERAND, Kind.EMBEDDING):
-                    yield Use(node, index, kind, direct)
+                    found.append(Use(node, index, kind, direct))
                     continue
+                if is_filler and (node.op_type == "Where" or node.op_type.startswith("Scatter")):
+                    continue  # a mask is being put together
                 for output in node.outputs:
                     if output not in seen:
                         seen.add(output)
                         pending.append((output, direct and node.op_type in LAYOUT))
+        return found
