@@ -13,7 +13,7 @@ import comet_graph
 from comet_graph.errors import CometError
 
 if TYPE_CHECKING:
-    import torch
+    from comet_graph.runtime.network import Network
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -51,7 +51,7 @@ def _bounds(ctx: click.Context, option: click.Parameter, texts: tuple[str, ...])
         except ValueError:
             bound = math.nan
         if not pattern or not 0 <= bound < math.inf:
-            raise click.BadParameter(f"{text!r} should be a pattern of edges and a bound, such as 'layer1.*=0.01'")
+            raise click.BadParameter(f"{text!r} should be a pattern of edges and a bound, such as '*layer1*=0.01'")
         bounds[pattern] = bound
     return bounds
 
@@ -103,13 +103,26 @@ policy_options = combine(
         metavar="GLOB=VALUE",
         multiple=True,
         callback=_bounds,
-        help="An absolute bound for the matching edges, which no policy moves: 'layer1.*=0.01'. Repeatable.",
+        help="A fixed absolute bound for the matching edges: '*layer1*=0.01'. 0 keeps them exact. Repeatable.",
     ),
     click.option(
         "--noise-share",
         type=click.FloatRange(min=0, min_open=True),
         metavar="SHARE",
-        help="For policy noise: the squared gradient error allowed, as a share of the variance between batches.",
+        help="For policy noise: the squared gradient error allowed, as a share of the variance between batches. "
+        "Default: 0.03.",
+    ),
+    click.option(
+        "--momentum-share",
+        type=click.FloatRange(min=0, min_open=True),
+        metavar="SHARE",
+        help="For policy comet: the gradient error allowed, as a share of the mean momentum. Default: 0.01.",
+    ),
+    click.option(
+        "--update-interval",
+        type=POSITIVE,
+        metavar="STEPS",
+        help="For policy comet: the longest time between updates of the bounds. Default: 1000.",
     ),
 )
 
@@ -128,7 +141,7 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value}
 
 
-def open_model(source: str, **options: Any) -> torch.nn.Module:
+def open_model(source: str, **options: Any) -> Network:
     """The module for a MODEL_OR_FOLDER argument. A folder keeps its settings, apart from those given."""
     options = given(options)
     if Path(source).is_dir() and not options:

@@ -1,0 +1,1 @@
+"""`make demo`: a small sample of Fashion-MNIST, and the job that trains on it."""

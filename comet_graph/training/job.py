@@ -1,0 +1,179 @@
+"""Puts a network and its data together, and refuses whatever doesn't fit before the first step."""
+
+import dataclasses
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from comet_graph import annotations, api
+from comet_graph.errors import CometError, CometWarning
+from comet_graph.recipe import Feed, Recipe, get_recipe
+from comet_graph.runtime.network import Network
+from comet_graph.training import caffe_losses, network, objectives
+from comet_graph.training.data import fitting
+from comet_graph.training.data.batches import Batch, Batches
+from comet_graph.training.data.dataset import SAMPLES, TARGETS, Data, holds_files, length
+from comet_graph.training.data.transforms import Transform
+from comet_graph.training.objectives import Classes, Objective, Outputs, Regression
+from comet_graph.training.processes import Processes
+from comet_graph.training.regime import Regime, choose_batch, settle
+from comet_graph.training.settings import Settings
+
+
+@dataclass
+class Job:
+    net: Network
+    recipe: Recipe | None
+    train: Batches
+    validation: Batches | None
+    evaluation_transforms: dict[str, Transform]
+    objective: Objective
+    regime: Regime
+    seed: int
+    fixed_batch: bool  # the network refuses a smaller last batch
+    unused_outputs: bool
+
+
+def assemble(net: Network, data: Data, settings: Settings, classes: int | None, processes: Processes) -> Job:
+    graph = api.source_graph(net)
+    recipe, fixed = get_recipe(graph), annotations.fixed_batch(graph)
+    solver = recipe.solver if recipe else None
+    if fixed and settings.batch not in (None, fixed[0]):
+        raise CometError(f"This network works only with --batch {fixed[0]}: {fixed[1]}")
+    settings = dataclasses.replace(settings, batch=fixed[0]) if fixed else settings
+    batch = choose_batch(settings, recipe, api.settings_of(net).batch, length(data.train), processes.count)
+
+    inputs = network.inputs(net)
+    sources = _name_arrays(data, inputs, recipe)
+    inputs.sort(key=lambda wanted: sources[wanted.name] == TARGETS)  # a Caffe net may take its labels as an input
+    transforms, evaluation = (_transforms(data, inputs, settings, recipe, training) for training in (True, False))
+    example = Batches(data.train, evaluation).make(np.arange(batch if fixed else min(2, batch)))
+    outputs = network.probe(net, example)
+
+    objective: Objective
+    if recipe and recipe.losses and _has_loss_inputs(recipe, outputs):
+        unbound = caffe_losses.CaffeObjective(recipe.losses, sources)
+        objective = caffe_losses.bind(unbound, outputs, example, data, classes, settings.ignore_label)
+        wanted, used = list(outputs), {name for loss in recipe.losses for name in loss.bottoms}
+    else:
+        objective = _objective(net, outputs, example, data, settings, classes)
+        wanted, used = list(dict.fromkeys([objective.output, *list(outputs)[1:]])), {objective.output}
+    return Job(
+        net=network.rebuilt(net, wanted, batch, processes.device),
+        recipe=recipe,
+        train=Batches(data.train, transforms),
+        validation=Batches(data.validation, evaluation) if data.validation else None,
+        evaluation_transforms=evaluation,
+        objective=objective,
+        regime=settle(settings, solver, batch, length(data.train) // (batch * processes.count)),
+        seed=next(seed for seed in (settings.seed, solver and solver.random_seed, 0) if isinstance(seed, int)),
+        fixed_batch=fixed is not None,
+        unused_outputs=bool(set(wanted) - used),
+    )
+
+
+def _has_loss_inputs(recipe: Recipe, outputs: Outputs) -> bool:
+    """False when --output chose other blobs than those that the net's losses read."""
+    return all(name in outputs or name in loss.labels for loss in recipe.losses for name in loss.bottoms)
+
+
+def _name_arrays(data: Data, inputs: list[fitting.Input], recipe: Recipe | None) -> dict[str, str]:
+    """Key each input's array by the input's name. Returns the key in a batch of every input and label blob."""
+    blobs = recipe.train.blobs if recipe and recipe.train else []
+    names = [wanted.name for wanted in inputs]
+    labels = [name for loss in (recipe.losses if recipe else ()) for name in loss.labels if name not in names]
+    spare = [key for key in (SAMPLES, TARGETS) if key in data.train]
+    stored = {}
+    for name in dict.fromkeys(names + labels):
+        is_label = name in labels or name in blobs[1:]
+        role = TARGETS if is_label else SAMPLES
+        if name in data.train and name not in (SAMPLES, TARGETS):
+            stored[name] = name
+        elif role in spare:
+            stored[name] = role
+            spare.remove(role)
+        else:
+            raise CometError(
+                f"The data has no array for the network's {name!r}; it has {', '.join(data.train)}. In an .npz file, "
+                "name the samples x and the targets y, and any further inputs as the network does."
+            )
+    if TARGETS in names:
+        raise CometError(f"The network has an input called {TARGETS!r}, which is the targets' name. Rename it.")
+    for split in filter(None, (data.train, data.validation)):
+        named = {name: split[key] for name, key in stored.items()}
+        named |= {TARGETS: split[TARGETS]} if TARGETS in split else {}
+        split.clear()
+        split.update(named)
+    return {name: TARGETS if stored[name] == TARGETS else name for name in stored}
+
+
+def _transforms(
+    data: Data, inputs: list[fitting.Input], settings: Settings, recipe: Recipe | None, training: bool
+) -> dict[str, Transform]:
+    feed = (recipe.train if training else recipe.test or recipe.train) if recipe else None
+    transforms = {}
+    for wanted in inputs:
+        if not fitting.is_picture(data.train[wanted.name], wanted):
+            for split in filter(None, (data.train, data.validation)):
+                split[wanted.name] = fitting.arrange(split[wanted.name], wanted)
+        samples = data.train[wanted.name]
+        if wanted is inputs[0]:
+            transforms[wanted.name] = fitting.fit(samples, wanted, settings, data.augment, feed, training)
+            if recipe and not feed and holds_files(samples):
+                _feed_as_caffe(transforms[wanted.name], settings)
+            _check_alignment(transforms[wanted.name], wanted.name, data)
+        else:  # a mask or a side input, which goes in as it is stored
+            transforms[wanted.name] = fitting.fit(samples, wanted, Settings(settings.data), (), Feed(), training)
+    return transforms
+
+
+def _feed_as_caffe(transform: Transform, settings: Settings) -> None:
+    """A deploy net doesn't say how its images were prepared, but Caffe always reads them as BGR."""
+    if transform.geometry and transform.geometry.channels == 3:
+        transform.geometry.bgr = True
+        transform.mean = transform.mean if settings.mean else transform.mean[::-1]
+        transform.std = transform.std if settings.std else transform.std[::-1]
+    if not (settings.mean or settings.std):
+        message = "This Caffe net has no data layer. If it is pretrained, give its --mean and --std, in BGR order."
+        warnings.warn(message, CometWarning, stacklevel=1)
+
+
+def _check_alignment(transform: Transform, name: str, data: Data) -> None:
+    """Cropping or flipping a picture must not part it from what belongs to its pixels."""
+    if transform.geometry is None or not transform.geometry.moves_pixels:
+        return
+    size = fitting.sample_shape(data.train[name])[-2:]
+    for other, array in data.train.items():
+        if other != name and np.squeeze(array[0]).ndim > 1 and (other != TARGETS or array.shape[-2:] != size):
+            raise CometError(
+                f"The array {other!r}, of shape {array.shape[1:]}, can't follow a resize, crop or flip of the samples. "
+                "Only targets that end in the samples' height and width can. Store the data at the network's size, "
+                "and add --augment none."
+            )
+
+
+def _objective(
+    net: Network, outputs: Outputs, example: Batch, data: Data, settings: Settings, classes: int | None
+) -> Classes | objectives.YesOrNo | Regression:
+    if TARGETS not in data.train:
+        raise CometError(f"{settings.data} has no targets. In an .npz file, name them y.")
+    name, output = next(iter(outputs.items()))
+    if not output.is_floating_point():
+        raise CometError(f"Output {name!r} is {output.dtype} and has no gradient. Name the scores with --output.")
+    if len(outputs) > 1:
+        message = f"Only the first output, {name!r}, is trained. --output chooses another."
+        warnings.warn(message, CometWarning, stacklevel=1)
+    objective = objectives.choose(name, output, example[TARGETS], data, settings, classes)
+    if not isinstance(objective, Regression):
+        objective.output = network.scores_behind(net, name)
+    if isinstance(objective, Classes) and objective.output == name:
+        objective.probabilities = _sums_to_one(output, objective)
+    return objective
+
+
+def _sums_to_one(output: torch.Tensor, objective: Classes) -> bool:
+    """Finds a softmax that the graph spells out, or follows with a transpose or resize."""
+    shape = (-1, objective.count, 1) if objective.classes_last else (len(output), objective.count, -1)
+    return bool((output >= 0).all() and ((output.float().reshape(shape).sum(1) - 1).abs() < 1e-3).all())

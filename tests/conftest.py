@@ -1,0 +1,27 @@
+import pytest
+from click.testing import CliRunner
+
+from comet_graph.cli import main
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    """Runs the command line in an empty folder and returns what it printed. A traceback fails the test."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words, code=0):
+        result = CliRunner().invoke(main, [str(word) for word in words], catch_exceptions=False)
+        assert result.exit_code == code, result.output
+        return result.output
+
+    return run
+
+
+@pytest.fixture
+def no_curves(monkeypatch):
+    """Skips drawing, which takes longer than a tiny run. Returns the real function."""
+    from comet_graph.training import curves
+
+    draw = curves.draw
+    monkeypatch.setattr(curves, "draw", lambda records, file: None)
+    return draw

@@ -1,0 +1,173 @@
+"""`comet-graph train` from end to end, on tiny networks."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
+from training_cases import (
+    SIDE,
+    assert_same_weights,
+    class_folders,
+    network,
+    records,
+    run_onnx,
+    saved,
+    stripes,
+    stripes_file,
+)
+
+import comet_graph
+from comet_graph.training import curves
+
+QUICK = ("--batch", 16, "--steps", 30, "--optimizer", "adamw", "--lr", 0.02)
+RANDOM = np.random.default_rng(0)
+pytestmark = pytest.mark.usefixtures("no_curves")
+
+
+def final(run="runs/net"):
+    return records(run, "validation")[-1]
+
+
+def test_a_run_learns_and_leaves_its_records(cli, no_curves, monkeypatch):
+    monkeypatch.setattr(curves, "draw", no_curves)
+    printed = cli("train", network(), "--data", stripes_file(), *QUICK)
+    assert "samples/s" in printed and "memory" in printed and "accuracy 100.00%" in printed
+    last = records("runs/net", "train")[-1]
+    assert last["step"] == 30 and last["ratio"] > 2 and 0 < last["bound_min"] <= last["bound_max"]
+    events = EventAccumulator("runs/net/tensorboard").Reload()
+    assert events.Scalars("validation/accuracy")[-1].value == final()["accuracy"] == 1
+    assert np.asarray(Image.open("runs/net/curves.png")).std() > 0
+
+    # run.json says enough to use the trained file elsewhere.
+    facts = json.loads(Path("runs/net/run.json").read_text())["inputs"]["image"]
+    x, y = stripes(9, seed=7)
+    x = ((x[:, None] - facts["mean"]) / facts["std"]).astype(np.float32)
+    scores = run_onnx("runs/net/trained.onnx", x)
+    assert (scores.argmax(1) == y).all()
+    net = comet_graph.load("runs/net/model").eval()
+    net.load_state_dict(saved("runs/net").weights)
+    np.testing.assert_allclose(net(torch.tensor(x)).detach(), scores, atol=1e-4)
+    cli("export-onnx", "runs/net/model", "--checkpoint", "runs/net/checkpoint.safetensors", "-o", "again.onnx")
+    assert (run_onnx("again.onnx", x) == scores).all()
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_without_compression_it_is_plain_pytorch(cli, optimizer):
+    x, y = RANDOM.normal(size=(12, 1, SIDE, SIDE)).astype(np.float32), np.arange(12) % 3
+    np.savez("data.npz", x=x, y=y)
+    flags = ("--steps", 4, "--lr", 0.05, "--weight-decay", 0.1, "--optimizer", optimizer, "--val-share", 0)
+    cli("train", network(), "--data", "data.npz", "--no-compression", *flags)
+
+    plain = nn.ModuleDict({"first": nn.Conv2d(1, 8, 3, padding=1, bias=False), "norm": nn.BatchNorm2d(8)})
+    plain.update({"second": nn.Conv2d(8, 8, 3, padding=1), "head": nn.Linear(8, 3)})
+    plain.load_state_dict(comet_graph.load("runs/net-uncompressed/model").state_dict(), strict=False)
+    groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in plain.parameters()]
+    theirs = torch.optim.SGD(groups, 0.05, 0.9) if optimizer == "sgd" else torch.optim.AdamW(groups, 0.05)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(theirs, 4)
+    for _ in range(4):
+        features = plain["second"](plain["norm"](plain["first"](torch.tensor(x))).relu()).relu().mean((2, 3))
+        theirs.zero_grad()
+        nn.functional.cross_entropy(plain["head"](features), torch.tensor(y)).backward()
+        theirs.step()
+        schedule.step()
+    for name, weight in saved("runs/net-uncompressed").weights.items():
+        torch.testing.assert_close(weight, plain.state_dict()[name], atol=1e-3, rtol=1e-3)
+
+
+def test_a_folder_of_images_with_a_new_classifier(cli):
+    model, photos = network(shape=(3, SIDE, SIDE), outputs=10), class_folders("photos")
+    assert "--classes 3" in cli("train", model, "--data", photos, code=1)
+    assert not Path("runs").exists()
+    cli("train", model, "--data", photos, "--classes", 3, "--steps", 2, "--workers", 1)
+    assert json.loads(Path("runs/net/run.json").read_text())["classes"] == ["cat", "dog", "eel"]
+    assert run_onnx("runs/net/trained.onnx", np.zeros((2, 3, SIDE, SIDE), np.float32)).shape == (2, 3)
+
+
+def test_a_rewritten_folder_under_another_policy(cli):
+    cli("rewrite", network(), "--policy", "lossless")
+    cli("train", "net_comet", "--data", stripes_file(), *QUICK, "--policy", "comet")
+    assert final("runs/net_comet-comet")["accuracy"] == 1
+    assert records("runs/net_comet-comet", "train")[-1]["bound_max"] > 0
+
+
+@pytest.mark.parametrize("tail", [["Softmax"], ["Softmax", "Identity"], ["Softmax", "Abs"]], ids="-".join)
+def test_a_trailing_softmax_is_not_applied_twice(cli, tail):
+    flags = ("--data", stripes_file(), "--steps", 5, "--lr", 0.1, "--no-compression")
+    cli("train", network(), "-o", "scores", *flags)
+    cli("train", network(tail=[(op_type, {}) for op_type in tail]), "-o", "probabilities", *flags)
+    assert_same_weights("scores", "probabilities", tolerance=1e-5)
+    assert run_onnx("probabilities/trained.onnx", np.ones((1, 1, SIDE, SIDE), np.float32)).sum() == pytest.approx(1)
+
+
+def test_segmentation_with_unlabelled_pixels(cli):
+    x = RANDOM.normal(size=(40, 2, SIDE, SIDE)).astype(np.float32)
+    np.savez("data.npz", x=x, y=np.where(RANDOM.random(x[:, 0].shape) < 0.2, 255, x[:, 0] > 0).astype(np.uint8))
+    words = ("train", network(shape=(2, SIDE, SIDE), outputs=2, dense=True), "--data", "data.npz", *QUICK)
+    assert "--ignore-label 255" in cli(*words, code=1)
+    cli(*words, "--ignore-label", 255, "--augment", "flip")
+    assert final()["mean_iou"] > 0.8
+
+
+def test_regression_on_volumes(cli):
+    level = RANDOM.normal(size=48)
+    np.savez("data.npz", x=level[:, None, None, None] + RANDOM.normal(size=(48, 6, 6, 6)) / 10, y=level)
+    cli("train", network(shape=(1, 6, 6, 6), outputs=1), "--data", "data.npz", *QUICK, "--channels-last")
+    assert final()["rmse"] < 0.4
+
+
+@pytest.mark.parametrize("kind", ["one-hot", "yes or no"])
+def test_other_ways_to_store_labels(cli, kind):
+    x, y = stripes(64, classes=2)
+    np.savez("data.npz", x=x, y=np.eye(2)[y] if kind == "one-hot" else y)
+    model = network(outputs=2) if kind == "one-hot" else network(outputs=1, tail=[("Sigmoid", {})])
+    cli("train", model, "--data", "data.npz", *QUICK)
+    assert final()["accuracy"] == 1 and final()["loss"] < 0.25
+
+
+def test_inputs_are_matched_by_name(cli):
+    text = """<ir_version: 9, opset_import: ["": 18]>
+        pair (float[N, 2] left, float[N, 2] right) => (float[N, 1] out) <float[2, 1] w = {0.3, -0.1}> {
+            difference = Sub(left, right)
+            out = MatMul(difference, w)
+        }"""
+    onnx.save(onnx.parser.parse_model(text), "net.onnx")
+    left, right = RANDOM.normal(size=(2, 64, 2))
+    np.savez("data.npz", right=right, left=left, y=(left - right) @ [1, 2])
+    cli("train", "net.onnx", "--data", "data.npz", "--steps", 30, "--lr", 0.1, "--momentum", 0.5, "--accumulate", 2)
+    np.testing.assert_allclose(saved("runs/net").weights["w"].ravel(), [1, 2], atol=0.05)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_mixed_precision_and_channels_last(cli, precision):
+    cli("train", network(), "--data", stripes_file(), *QUICK, "--precision", precision, "--channels-last")
+    assert final()["accuracy"] == 1 and records("runs/net", "train")[-1]["ratio"] > 1.5
+    assert ("scale" in saved("runs/net").state["scaler"]) == (precision == "float16")
+
+
+@pytest.mark.parametrize(
+    ("arrays", "flags", "message"),
+    [
+        ({"x": stripes(8, side=20)[0]}, (), "--resize"),
+        ({"x": np.zeros((8, 5, SIDE, SIDE))}, (), "(5, 16, 16)"),
+        ({"y": np.arange(8)}, (), "--classes 8"),
+        ({"y": np.arange(8) % 2}, (), "--classes 2"),
+        ({"y": np.arange(8) % 4 - 1}, (), "--ignore-label=-1"),
+        ({"y": np.arange(8) / 3}, (), "--classes 1"),
+        ({"y": np.zeros((8, 5))}, (), "the targets have (5,)"),
+        ({}, ("--batch", 64), "Lower --batch"),
+        ({}, ("--mean", "0.5,0.5"), "2 values for 1 channels"),
+        ({}, ("--device", "abacus"), "--device cpu"),
+        ({}, ("--freeze", "*"), "no weights to train"),
+        ({}, ("--epochs", 1, "--steps", 1), "not both"),
+    ],
+)
+def test_misfits_are_refused_before_anything_is_written(cli, arrays, flags, message):
+    np.savez("data.npz", **(dict(zip("xy", stripes(8), strict=True)) | arrays))
+    assert message in cli("train", network(), "--data", "data.npz", *flags, code=1)
+    assert not Path("runs").exists()
