@@ -20,7 +20,7 @@ def _match(editor: Editor, node: ir.Node) -> Kernel | None:
         return None
     grouped, scale, bias = operands(norm)
     grouping = private(grouped, "Reshape")
-    if grouping is None or not _is_filled(editor, scale, 1) or not _is_filled(editor, bias, 0):
+    if grouping is None or editor.fill(scale) != 1 or editor.fill(bias) != 0:
         return None
     x, groups = operands(grouping)[0], sizes(scale)[0][1]
     if rank(x) < 2 or sizes(x) != sizes(node.outputs[0]) or sizes(x)[:1] != sizes(grouped)[:1]:
@@ -28,8 +28,3 @@ def _match(editor: Editor, node: ir.Node) -> Kernel | None:
     if any(size % groups for size in sizes(x)[1]):
         return None
     return Kernel("group_norm", [x], {"groups": groups, "eps": keywords(norm).get("epsilon", 1e-5)})
-
-
-def _is_filled(editor: Editor, value: ir.Value, number: float) -> bool:
-    tensor = editor.constant(value)
-    return tensor is not None and bool((tensor == number).all())

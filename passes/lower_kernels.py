@@ -10,6 +10,7 @@ from comet_graph.passes.fuse_activations import fuse_activations
 from comet_graph.passes.fuse_affine import fuse_affine
 from comet_graph.passes.fuse_attention import fuse_attention
 from comet_graph.passes.fuse_group_norm import fuse_group_norm
+from comet_graph.passes.fuse_keras_norm import fuse_keras_norm
 from comet_graph.passes.fuse_layer_norm import fuse_layer_norm
 from comet_graph.passes.fuse_lrn import fuse_lrn
 from comet_graph.passes.fuse_padding import fuse_padding
@@ -26,6 +27,7 @@ STEPS = (
     fuse_attention,
     fuse_activations,
     fuse_layer_norm,
+    fuse_keras_norm,
     fuse_group_norm,
     fuse_lrn,
     lower_nodes,

@@ -10,7 +10,7 @@ from torch import Tensor
 from comet_graph import annotations
 from comet_graph.annotations import Role
 from comet_graph.errors import CometError
-from comet_graph.ops.attributes import TORCH_TYPES
+from comet_graph.ops.attributes import TORCH_TYPES, keywords
 from comet_graph.ops.calls import evaluate, find_operator
 
 _LARGEST_CONSTANT = 4096  # elements: patterns only look at scalars, shapes and per-channel vectors
@@ -99,6 +99,16 @@ class Facts:
     def scalar(self, value: ir.Value | None) -> float | None:
         found = self.constant(value)
         return float(found) if found is not None and found.numel() == 1 else None
+
+    def fill(self, value: ir.Value) -> float | None:
+        """The constant that every element has, whatever the size."""
+        node = value.producer()
+        if node is not None and node.op_type == "Expand":
+            return self.scalar(node.inputs[0])
+        if node is not None and node.op_type == "ConstantOfShape":
+            return keywords(node).get("value", 0.0)
+        found = self.constant(value)
+        return float(found.max()) if found is not None and found.numel() and found.min() == found.max() else None
 
     def ints(self, value: ir.Value | None) -> list[int] | None:
         found = self.constant(value)
