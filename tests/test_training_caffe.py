@@ -13,6 +13,8 @@ from comet_graph.training.optimizers import Stepper
 from comet_graph.training.regime import settle
 from comet_graph.training.settings import Settings
 
+pytestmark = pytest.mark.usefixtures("no_curves")
+
 NET = """
 layer { name: "in" type: "Data" top: "data" top: "label" transform_param { scale: 0.0078125 mean_value: 128 %s }
         data_param { source: "gone_lmdb" batch_size: 12 } }
@@ -50,6 +52,12 @@ def test_a_missing_mean_file_is_made_up_for_and_wrong_labels_are_refused(cli):
     Path("net.prototxt").write_text((NET % "").replace("mean_value: 128", 'mean_file: "gone.binaryproto"'))
     assert "gone.binaryproto" in cli("train", "net.prototxt", "--data", stripes_file(), "--steps", 1)
     assert "--classes 5" in cli("train", "net.prototxt", "--data", stripes_file(classes=5), "-o", "other", code=1)
+
+
+def test_a_declared_shape_is_not_bent_to_the_data(cli):
+    layers = NET[NET.index('layer { name: "conv"') : NET.index('layer { name: "aux_loss"')]
+    Path("net.prototxt").write_text('input: "data" input_shape { dim: [1, 1, 8, 8] }' + layers)
+    assert "takes (1, 8, 8)" in cli("train", "net.prototxt", "--data", stripes_file(), code=1)
 
 
 def caffe_update(solver, rate, gradient, history):

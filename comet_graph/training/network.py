@@ -23,10 +23,15 @@ _RESHAPES = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 def open_network(model: str, options: dict[str, Any], sample_shape: tuple[int, ...] | None) -> Network:
     if Path(model).is_dir() and not options:
         return comet_graph.load(model)
-    if sample_shape and Path(model).is_file() and Path(model).suffix.lower() != ".onnx":
-        # A Caffe data layer names a database instead of a shape.
-        options = {"input_shapes": {"*": (1, *sample_shape)}} | options
-    return comet_graph.rewrite(model, **options)
+    try:
+        return comet_graph.rewrite(model, **options)
+    except CometError as error:
+        is_caffe = Path(model).is_file() and Path(model).suffix.lower() != ".onnx"
+        if not (is_caffe and sample_shape and "--input-shape" in str(error)):
+            raise
+    # A Caffe data layer names a database instead of a shape. Only then does the data get to decide.
+    shapes = {"*": (1, *sample_shape), **options.get("input_shapes", {})}
+    return comet_graph.rewrite(model, **(options | {"input_shapes": shapes}))
 
 
 def inputs(net: Network) -> list[Input]:

@@ -42,12 +42,13 @@ class Input:
 
 def sample_shape(samples: np.ndarray) -> tuple[int, ...]:
     """The first sample's shape, channels first if it is a picture."""
-    shape = open_image(samples[0]).shape if holds_files(samples) else samples.shape[1:]
+    if holds_files(samples):
+        shapes = [open_image(file).shape for file in samples[:8]]  # a set of photographs has a few grey ones
+        return (max(shape[2] for shape in shapes), *shapes[0][:2])
+    shape = samples.shape[1:]
     if len(shape) == 2:
         return (1, *shape)
-    if len(shape) == 3 and (holds_files(samples) or smaller_end_is_last(shape)):
-        return (shape[2], *shape[:2])
-    return shape
+    return (shape[2], *shape[:2]) if len(shape) == 3 and smaller_end_is_last(shape) else shape
 
 
 def is_picture(samples: np.ndarray, wanted: Input) -> bool:
