@@ -57,14 +57,13 @@ def backend_for(x: Tensor) -> Backend:
 @functools.cache
 def _device_backend(device_type: str) -> Backend:
     """Imported on first use, because Numba and CuPy load slowly. Cached, so each warning comes once."""
-    if device_type == "cpu":
-        return importlib.import_module("comet_graph.codec.cpu")
     advice = "Only CPUs and NVIDIA GPUs have fast kernels."
-    if device_type == "cuda" and torch.version.hip is None:
+    if device_type == "cpu" or (device_type == "cuda" and torch.version.hip is None):
         try:
-            return importlib.import_module("comet_graph.codec.cuda")
+            return importlib.import_module(f"comet_graph.codec.{device_type}")
         except ImportError as error:
             extra = "cuda12" if (torch.version.cuda or "").startswith("12") else "cuda13"
-            advice = f"For the CUDA kernels, run: pip install 'comet-graph[{extra}]' ({error})."
+            package = "--upgrade numba" if device_type == "cpu" else f"'comet-graph[{extra}]'"
+            advice = f"The fast kernels didn't load ({error}). Run: pip install {package}"
     warnings.warn(f"Compressing {device_type} tensors with slow torch operations. {advice}", CometWarning, stacklevel=2)
     return reference

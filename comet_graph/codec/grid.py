@@ -41,7 +41,9 @@ class Grid:
 
     @property
     def per_channel(self) -> bool:
-        return any(isinstance(part, Tensor) and part.numel() != 1 for part in (self.step, self.origin))
+        if self.origin is not None and self.origin.numel() != 1:
+            return True
+        return isinstance(self.step, Tensor) and self.step.numel() != 1
 
     def fitted(self, x: Tensor) -> "Grid":
         """This grid as back ends take it: checked, in float32 and on x's device."""
@@ -53,6 +55,8 @@ class Grid:
         else:
             step = _towards_zero(float(self.step))
         origin = None if self.origin is None else channel_values("origin", self.origin, x.shape, x.device)
+        if step is self.step and origin is self.origin:
+            return self
         return Grid(step, origin, self.symbols, self.below, self.seed)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 
 from comet_graph.errors import CometError
 
@@ -68,6 +69,8 @@ def dense(x: Tensor) -> Tensor:
     """x without gaps or overlaps in memory, and outside autograd. Copies only if it must."""
     if x.layout != torch.strided:
         raise CometError(f"The codec takes strided tensors, not {x.layout}. Call to_dense() first.")
+    if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not isinstance(x, FakeTensor):
+        raise CometError(f"A {type(x).__name__} has no memory of its own for the codec to read. Pass a plain tensor.")
     if x.requires_grad:
         x = x.detach()
     if x.is_neg() or not (x.is_contiguous() or _is_dense(x.shape, x.stride())):

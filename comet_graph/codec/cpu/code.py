@@ -154,24 +154,24 @@ class Array:
     def store(self, index: Operand, vector: Value) -> None:
         self._builder.store(vector.to(self.element).raw, self._vector_pointer(index, vector.lanes), align=1)
 
-    def load_some(self, index: Operand, count: Value) -> Value:
+    def load_some(self, index: Operand, count: Value, lanes: int = LANES) -> Value:
         """A vector of the first `count` lanes, then zeros. Touches no memory beyond them."""
 
         def masked() -> Value:
-            zeros, mask = self._code.zeros(self.element).raw, self._code.lane_numbers() < count
-            name, pointer = f"masked.load.{type_suffix(zeros.type)}.p0", self._vector_pointer(index, LANES)
+            zeros, mask = self._code.zeros(self.element, lanes).raw, self._code.lane_numbers(lanes) < count
+            name, pointer = f"masked.load.{type_suffix(zeros.type)}.p0", self._vector_pointer(index, lanes)
             loaded = call_intrinsic(self._builder, name, zeros.type, pointer, I32(1), mask.raw, zeros)
             return Value(self._builder, loaded)
 
-        return self._code.choose(count == LANES, lambda: self.load(index), masked)
+        return self._code.choose(count == lanes, lambda: self.load(index, lanes), masked)
 
     def store_some(self, index: Operand, vector: Value, count: Value) -> None:
-        with self._code.branches(count == LANES) as (whole, partial):
+        with self._code.branches(count == vector.lanes) as (whole, partial):
             with whole:
                 self.store(index, vector)
             with partial:
-                raw, mask = vector.to(self.element).raw, self._code.lane_numbers() < count
-                name, pointer = f"masked.store.{type_suffix(raw.type)}.p0", self._vector_pointer(index, LANES)
+                raw, mask = vector.to(self.element).raw, self._code.lane_numbers(vector.lanes) < count
+                name, pointer = f"masked.store.{type_suffix(raw.type)}.p0", self._vector_pointer(index, vector.lanes)
                 call_intrinsic(self._builder, name, ir.VoidType(), raw, pointer, I32(1), mask.raw)
 
     def fill(self, count: int, item: Operand) -> None:
@@ -184,6 +184,11 @@ class Array:
         size = count * (bits_in(self.element) // 8)
         target, origin = self.view(I8)._pointer, source.view(I8)._pointer
         call_intrinsic(self._builder, "memcpy.p0.p0.i64", ir.VoidType(), target, origin, size.raw, BIT(0))
+
+    def prefetch(self, index: Operand) -> None:
+        """Never faults, whatever the address."""
+        pointer = self.at(index).view(I8)._pointer
+        call_intrinsic(self._builder, "prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
 
     def add_atomically(self, index: Operand, amount: Operand) -> Value:
         """Returns the value before."""

@@ -27,16 +27,15 @@ def uses_unary(modes: Value) -> Value:
 
 def choose_headers(code: Code, tile: Array, coder: str) -> Headers:
     first = tile.load(0, BLOCK)
-    lowest, highest, total = code.variable(first), code.variable(first), code.variable(first)
+    lowest, highest = code.variable(first), code.variable(first)
     with code.loop(BLOCK, CHUNK, BLOCK) as row:
         symbols = tile.load(row, BLOCK)
         lowest.value, highest.value = lowest.value.min(symbols), highest.value.max(symbols)
-        total.value += symbols
     width = (highest.value - lowest.value).bit_length()
     if coder == "blocks":
         return Headers(width, lowest.value)
     if coder == "entropy":
-        return _choose_rice(code, tile, lowest.value, total.value, width)
+        return _choose_rice(code, tile, lowest.value, width)
 
     any_bits = code.variable(first.like(0))
     with code.loop(BLOCK, CHUNK, BLOCK) as row:
@@ -46,15 +45,20 @@ def choose_headers(code: Code, tile: Array, coder: str) -> Headers:
     return Headers(narrower.select(step_width * 2 + 1, width * 2), narrower.select(first, lowest.value))
 
 
-def _choose_rice(code: Code, tile: Array, lowest: Value, total: Value, width: Value) -> Headers:
-    first, mean = tile.load(0, BLOCK), (total + 16).signed_shift(5)
-    blended, steps = code.variable(zigzag(first - mean)), code.variable(first.like(0))
+def _choose_rice(code: Code, tile: Array, lowest: Value, width: Value) -> Headers:
+    # Two loops, because all three sums at once would not fit in AVX2's registers.
+    first = tile.load(0, BLOCK)
+    total, steps = code.variable(first), code.variable(first.like(0))
+    with code.loop(BLOCK, CHUNK, BLOCK) as row:
+        total.value += tile.load(row, BLOCK)
+        steps.value += zigzag(tile.load(row, BLOCK) - tile.load(row - BLOCK, BLOCK))
+    mean = (total.value + 16).signed_shift(5)
+    blended = code.variable(zigzag(first - mean))
     with code.loop(BLOCK, CHUNK, BLOCK) as row:
         symbols, previous = tile.load(row, BLOCK), tile.load(row - BLOCK, BLOCK)
         blended.value += zigzag(symbols - (previous + (mean + 1)).signed_shift(1))
-        steps.value += zigzag(symbols - previous)
 
-    kind, anchors, least = first.like(FROM_LOWEST), lowest, total - lowest * BLOCK
+    kind, anchors, least = first.like(FROM_LOWEST), lowest, total.value - lowest * BLOCK
     for other_kind, other_anchors, other in ((FROM_BLEND, mean, blended.value), (FROM_PREVIOUS, first, steps.value)):
         smaller = other < least
         kind, anchors, least = (

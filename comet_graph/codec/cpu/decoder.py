@@ -6,11 +6,11 @@ import torch
 
 from comet_graph.codec.cpu.chunks import ReadJob
 from comet_graph.codec.cpu.code import Array, Code
-from comet_graph.codec.cpu.encoder import TensorKernel
 from comet_graph.codec.cpu.floats import from_stored, stored_type, to_stored
 from comet_graph.codec.cpu.kernels import Field, read_job, shared_parts
 from comet_graph.codec.cpu.rounding import Rounding
-from comet_graph.codec.cpu.tiles import marked_slots
+from comet_graph.codec.cpu.tensor_kernel import TensorKernel
+from comet_graph.codec.cpu.tiles import STRIP, marked_slots
 from comet_graph.codec.cpu.values import I16, I32, I64, Value
 from comet_graph.codec.grid import Symbols
 from comet_graph.codec.layout import BLOCK
@@ -76,7 +76,8 @@ class _Decoder(TensorKernel):
         with strips.each() as strip:
             rounding = self._rounding(strip.channel, strip.lanes)
             with strips.rows(strip) as (element, place):
-                symbols = self.tile.load(place)
+                self._output.prefetch(element + strips.to_next_chunk)
+                symbols = self.tile.load(place, STRIP)
                 values = self._rectified(rounding, rounding.restore(symbols, self.dither(place)), symbols <= 0)
                 self._output.store_some(element, to_stored(values, self.dtype), strip.lanes)
 
@@ -95,7 +96,7 @@ class _Decoder(TensorKernel):
 
     def _transform_exception(self, element: Value) -> None:
         rounding = self._rounding(element // self.geometry.inner % self.geometry.channels, self.code.value(1))
-        x = from_stored(self._output.load(element, 1).shuffle([0] * 8), self.dtype)
+        x = from_stored(self._output.load(element, 1).shuffle([0] * STRIP), self.dtype)
         values = (self._fields.rescaled != 0).select((x - rounding.origin) * rounding.scale + rounding.offset, x)
         values = self._rectified(rounding, values, rounding.side(x) <= 0)
         self._output.store(element, to_stored(values, self.dtype).shuffle([0]))

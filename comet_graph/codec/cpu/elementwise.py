@@ -88,15 +88,16 @@ def apply_mask(code: Code, fields: Array, dtype: torch.dtype) -> None:
 
 @contextlib.contextmanager
 def _corners(code: Code, job: OffsetJob, first: Value, last: Value) -> Iterator[tuple[Value, Value]]:
-    """Loops over elements and the corners of their windows, dividing only at the start."""
-    corners = code.array(job.corners, I64)
-    left, pixel = code.variable(job.inner - first % job.inner), code.variable(first // job.inner % job.pixels)
-    with code.loop(first, last) as element:
-        yield element, corners[pixel.value]
-        left.value -= 1
-        with code.when(left.value == 0):
-            left.value = job.inner
-            pixel.value = (pixel.value + 1 == job.pixels).select(0, pixel.value + 1)
+    """Loops over elements and the corners of their windows, in runs: of one pixel, or of consecutive pixels."""
+    corners, consecutive = code.array(job.corners, I64), job.inner == 1
+    run_length, start = consecutive.select(job.pixels, job.inner), code.variable(first)
+    with code.repeat_while(lambda: start.value < last):
+        stop = (start.value - start.value % run_length + run_length).min(last)
+        pixel = code.variable(start.value // job.inner % job.pixels)
+        with code.loop(start.value, stop) as element:
+            yield element, corners[pixel.value]
+            pixel.value += consecutive
+        start.value = stop
 
 
 def pack_offsets(code: Code, fields: Array) -> None:

@@ -6,16 +6,16 @@ import torch
 
 from comet_graph.codec.cpu.chunks import WriteJob
 from comet_graph.codec.cpu.code import Array, Code
-from comet_graph.codec.cpu.floats import arithmetic_type, from_stored, stored_type
+from comet_graph.codec.cpu.floats import from_stored, stored_type
 from comet_graph.codec.cpu.kernels import Field, read_job, shared_parts
-from comet_graph.codec.cpu.rounding import GridFields, Lanes, Rounding
-from comet_graph.codec.cpu.tiles import Geometry, Strip, Strips, fill_dither, marked_slots
-from comet_graph.codec.cpu.values import F32, I8, I16, I32, I64, Value
+from comet_graph.codec.cpu.rounding import Rounding
+from comet_graph.codec.cpu.tensor_kernel import PART_CHUNKS, TensorKernel
+from comet_graph.codec.cpu.tiles import STRIP, Strip, Strips, marked_slots
+from comet_graph.codec.cpu.values import I8, I16, I32, I64, Value
 from comet_graph.codec.grid import Symbols
 from comet_graph.codec.layout import BLOCK, CHUNK
 from comet_graph.codec.packed import RAW
 
-PART_CHUNKS = 16  # what a thread takes at a time
 _SPARE_BYTES = 8192  # a chunk is coded before it is found to be longer than raw, and vector stores overshoot
 
 
@@ -32,39 +32,6 @@ class EncodeFields(NamedTuple):
 
 def largest_part(item_size: int) -> int:
     return PART_CHUNKS * (CHUNK * item_size + 4)
-
-
-class TensorKernel:
-    """What encoding and decoding share."""
-
-    def __init__(self, code: Code, job: Array, dtype: torch.dtype, symbols: Symbols) -> None:
-        self.code, self.dtype, self.symbols = code, dtype, symbols
-        self.geometry = read_job(job, Geometry)
-        self.grid = read_job(job.at(len(Geometry._fields)), GridFields)
-        self.own_fields = job.at(len(Geometry._fields) + len(GridFields._fields))
-        self.parts = (self.geometry.last_chunk - self.geometry.first_chunk + PART_CHUNKS - 1) // PART_CHUNKS
-        self.tile = code.stack(I32, CHUNK + BLOCK)
-        self.marks = code.stack(I32, BLOCK)  # per block, the slots whose values are stored as they are
-        self._dither = code.stack(F32, CHUNK + BLOCK)
-        self._dither.fill(CHUNK + BLOCK, 0.5 if symbols is Symbols.PLAIN else 0.0)
-
-    def chunks_of(self, part: Value) -> tuple[Value, Value]:
-        first = self.geometry.first_chunk + part * PART_CHUNKS
-        return first, (first + PART_CHUNKS).min(self.geometry.last_chunk)
-
-    def begin(self, chunk: Value) -> Strips:
-        with self.code.when(self.grid.dithered != 0):
-            fill_dither(self.code, self._dither, self.geometry, chunk, (self.grid.first_key, self.grid.second_key))
-        return Strips(self.code, self.geometry, chunk)
-
-    def lanes(self, channel: Value, count: Value) -> Lanes:
-        return Lanes(self.code, self.geometry, self.dtype, channel, count)
-
-    def dither(self, place: Value) -> Value:
-        return self._dither.load(place).to(arithmetic_type(self.dtype))
-
-    def mark(self, slot: Value) -> None:
-        self.marks[slot >> 5] |= self.code.value(1) << (slot & 31)
 
 
 def encode(code: Code, job: Array, dtype: torch.dtype, symbols: Symbols) -> None:
@@ -120,16 +87,24 @@ class _Encoder(TensorKernel):
     def _quantise(self, strips: Strips, strip: Strip) -> None:
         code = self.code
         rounding = Rounding(self.lanes(strip.channel, strip.lanes), self.grid, self.symbols)
-        real = (code.value(1) << strip.lanes) - 1
-        with strips.rows(strip) as (element, place):
-            x = from_stored(self._source.load_some(element, strip.lanes), self.dtype)
-            symbols, decoded, bound = rounding.quantise(x, self.dither(place))
-            self.tile.store_some(place, symbols, strip.lanes)
-            error = x - decoded
-            allowed = (symbols == 0) | (decoded != 0) if self.symbols is Symbols.SIGNED else code.value(-1).spread(8)
-            with code.when((~((abs(error) < bound) & allowed)).ballot() & real != 0, likely=False):
-                exact_tie = (abs(error) == bound) & (decoded + error == x) & (x - error == decoded)
-                self._note_exceptions(place, (~(((abs(error) < bound) | exact_tie) & allowed)).ballot() & real)
+        with code.branches(strip.lanes == STRIP) as sides:  # so that the usual loop has no masks in it
+            for side, lanes in zip(sides, (code.value(STRIP), strip.lanes), strict=True):
+                with side, strips.rows(strip) as (element, place):
+                    self._source.prefetch(element + strips.to_next_chunk)
+                    self._quantise_row(rounding, element, place, lanes, strip.end)
+
+    def _quantise_row(self, rounding: Rounding, element: Value, place: Value, lanes: Value, end: Value) -> None:
+        x = from_stored(self._source.load_some(element, lanes, STRIP), self.dtype)
+        symbols, decoded, bound = rounding.quantise(x, self.dither(place))
+        error = x - decoded
+        if self.symbols is Symbols.SIGNED:  # no error is small enough if only rounding made the value 0
+            bound = ((symbols != 0) & (decoded == 0)).select(-1, bound)
+        doubtful = (~(abs(error) < bound)).ballot() & (self.code.value(1) << lanes) - 1
+        self.tile.store_some(place, symbols, lanes)
+        with self.code.when(doubtful != 0, likely=False):
+            exact_tie = (abs(error) == bound) & (decoded + error == x) & (x - error == decoded)
+            ours = self.code.lane_numbers(STRIP) < end - place
+            self._note_exceptions(place, doubtful & (ours & ~exact_tie).ballot())
 
     def _note_exceptions(self, place: Value, lanes: Value) -> None:
         self._exceptions.value += lanes.popcount()

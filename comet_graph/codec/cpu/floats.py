@@ -2,6 +2,7 @@
 
 import torch
 from llvmlite import ir
+from numba.core.registry import cpu_target
 
 from comet_graph.codec.cpu.values import F16, F32, F64, I16, I32, I64, Value
 
@@ -17,7 +18,7 @@ def arithmetic_type(dtype: torch.dtype) -> ir.Type:
 
 def from_stored(bits: Value, dtype: torch.dtype) -> Value:
     if dtype == torch.float16:
-        return bits.view(F16).to(F32)
+        return bits.view(F16).to(F32) if _converts_halves() else _widen_half(bits.to(I32))
     if dtype == torch.bfloat16:
         return (bits.to(I32) << 16).view(F32)
     return bits.view(arithmetic_type(dtype))
@@ -25,7 +26,7 @@ def from_stored(bits: Value, dtype: torch.dtype) -> Value:
 
 def to_stored(x: Value, dtype: torch.dtype) -> Value:
     if dtype == torch.float16:
-        return x.to(F16).view(I16)
+        return x.to(F16).view(I16) if _converts_halves() else _narrow_to_half(x).to(I16)
     if dtype == torch.bfloat16:
         return (rounded(x, dtype).view(I32) >> 16).to(I16)
     return x.view(stored_type(dtype))
@@ -38,3 +39,22 @@ def rounded(x: Value, dtype: torch.dtype) -> Value:
     bits = x.view(I32)
     nearest = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000
     return (x == x).select(nearest, 0x7FC00000).view(F32)
+
+
+def _converts_halves() -> bool:
+    """Without instructions for float16, LLVM would call a library that Numba doesn't link."""
+    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
+    return triple.startswith(("aarch64", "arm64")) or "+f16c" in features
+
+
+def _widen_half(bits: Value) -> Value:
+    size = (bits & 0x7FFF) << 13
+    finite = (size.view(F32) * 2.0**112).view(I32)  # moves the exponent, and normalises subnormals
+    return ((size < 0x7C00 << 13).select(finite, size | 0x7F800000) | (bits & 0x8000) << 16).view(F32)
+
+
+def _narrow_to_half(x: Value) -> Value:
+    size = abs(x).view(I32)
+    subnormal = (abs(x) + 0.5).view(I32) - 0x3F000000  # the sum's last bit is worth float16's smallest step
+    normal = ((size - 0x38000000 + 0xFFF + (size >> 13 & 1)) >> 13).min(0x7C00)
+    return (x == x).select((abs(x) < 2.0**-14).select(subnormal, normal), 0x7E00) | x.view(I32) >> 16 & 0x8000

@@ -12,6 +12,7 @@ from comet_graph.codec.cpu import chunks, decoder, elementwise, encoder
 from comet_graph.codec.cpu.elementwise import MaskJob, OffsetJob, StatisticsJob
 from comet_graph.codec.cpu.kernels import compiled
 from comet_graph.codec.cpu.rounding import GridFields
+from comet_graph.codec.cpu.tensor_kernel import PART_CHUNKS
 from comet_graph.codec.cpu.threads import run, thread_count
 from comet_graph.codec.cpu.tiles import Geometry
 from comet_graph.codec.grid import Grid, dither_keys
@@ -50,7 +51,7 @@ def encode(x: Tensor, layout: Layout, grid: Grid, coder: str) -> Buffer:
     kernel, write_chunk = compiled(encoder.encode, x.dtype, grid.symbols), compiled(chunks.write_chunk, coder)
     tables, threads = _Tables(), thread_count(layout.count)
     job = (*_geometry(layout, 0, layout.count, grid.per_channel), *tables.grid_fields(grid))
-    parts = -(-layout.chunks // encoder.PART_CHUNKS)
+    parts = -(-layout.chunks // PART_CHUNKS)
     allowance = max(layout.count // 2, _LEAST_PIECE)
     # Every thread may start one more part just short of the allowance.
     room = min(allowance + threads * encoder.largest_part(x.element_size()), largest_size(layout, x.element_size()))

@@ -7,7 +7,7 @@ import torch
 from comet_graph.codec.cpu.code import Code
 from comet_graph.codec.cpu.floats import arithmetic_type, rounded
 from comet_graph.codec.cpu.kernels import Field
-from comet_graph.codec.cpu.tiles import Geometry
+from comet_graph.codec.cpu.tiles import STRIP, Geometry
 from comet_graph.codec.cpu.values import F32, I32, I64, Value, bits_in
 from comet_graph.codec.grid import Symbols
 from comet_graph.codec.packed import SYMBOL_LIMIT, TINY
@@ -39,8 +39,8 @@ class Lanes(NamedTuple):
         table, varies = self.code.array(address, F32), entries > 1
         return self.code.choose(
             varies & (self.geometry.inner == 1),
-            lambda: table.load_some(self.channel, self.width),
-            lambda: table[varies.select(self.channel, 0)].splat(),
+            lambda: table.load_some(self.channel, self.width, STRIP),
+            lambda: table[varies.select(self.channel, 0)].splat(STRIP),
         ).to(arithmetic_type(self.dtype))
 
 

@@ -28,16 +28,12 @@ def run(kernel: Kernel, job: Iterable[int], threads: int, first_part: int = 0) -
     elif os.getpid() == _IMPORTED_BY and (parallel := _openmp_parallel()):  # OpenMP's pool doesn't survive a fork
         parallel(kernel.address, address, threads, 0)
     else:
-        helpers = [_pool(os.getpid()).submit(_call, kernel, address, words) for _ in range(threads - 1)]
+        workers = [_pool(os.getpid()).submit(kernel.call, address) for _ in range(threads - 1)]
         try:
             kernel.call(address)
         finally:  # the caller frees the tensors next
-            wait([helper for helper in helpers if not helper.cancel()])
+            wait([worker for worker in workers if not worker.cancel()])
     return words[0]
-
-
-def _call(kernel: Kernel, address: int, keep_alive: object) -> None:
-    kernel.call(address)
 
 
 @functools.cache
@@ -57,4 +53,5 @@ def _openmp_parallel() -> Callable[[int, int, int, int], None] | None:
 
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
+    """One per process, because a forked child inherits the pool but not its threads."""
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="comet-graph-codec")

@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 from comet_graph.codec.cpu.code import Array, Code
 from comet_graph.codec.cpu.kernels import Field
-from comet_graph.codec.cpu.values import F32, I32, I64, LANES, Operand, Value
+from comet_graph.codec.cpu.values import F32, I32, I64, Operand, Value
 from comet_graph.codec.grid import COUNTER_FACTOR, MIX_FACTORS
 from comet_graph.codec.layout import BLOCK, CHUNK
+
+STRIP = 16  # lanes. Two AVX2 registers at a time hide the latency of the rounding's long chain
 
 
 class Geometry(NamedTuple):
@@ -28,13 +30,14 @@ class Geometry(NamedTuple):
 
 
 class Strip(NamedTuple):
-    """Up to 8 elements side by side, in one or more rows whose lanes keep their channels."""
+    """Up to STRIP elements side by side, in one or more rows whose lanes keep their channels."""
 
     element: Value
     place: Value  # in the tile
     rows: Value
     lanes: Value
     channel: Value  # of the first lane
+    end: Value  # places from here on belong to later strips, which overwrite what this one leaves there
 
 
 class Strips:
@@ -45,6 +48,7 @@ class Strips:
         self._fields = code.stack(I64, len(Strip._fields) * CHUNK)
         self._used = code.variable(0)
         self.elements = code.variable(0)
+        self.to_next_chunk = first_element(geometry, chunk * BLOCK + BLOCK) - first_element(geometry, chunk * BLOCK)
         with code.branches(geometry.columns == 1) as (flat, columns):
             with flat:
                 self._cut_flat(chunk)
@@ -60,7 +64,7 @@ class Strips:
     def rows(self, strip: Strip) -> Iterator[tuple[Value, Value]]:
         """Loops over the element and the place at which each row starts."""
         flat = self._geometry.columns == 1
-        element_step, place_step = flat.select(LANES, self._geometry.columns), flat.select(LANES, BLOCK)
+        element_step, place_step = flat.select(STRIP, self._geometry.columns), flat.select(STRIP, BLOCK)
         with self._code.loop(0, strip.rows) as row:
             yield strip.element + row * element_step, strip.place + row * place_step
 
@@ -68,7 +72,7 @@ class Strips:
         for index, field in enumerate(strip):
             self._fields[self._used.value + index] = field
         self._used.value += len(strip)
-        self.elements.value += strip.rows * strip.lanes
+        self.elements.value += (strip.rows * strip.lanes).min(strip.end - strip.place)
 
     def _cut_flat(self, chunk: Value) -> None:
         """A run is one channel's elements or, if every element has another channel, one round of the channels."""
@@ -80,9 +84,13 @@ class Strips:
         channel = code.variable(first // geometry.inner % geometry.channels)
         with code.repeat_while(lambda: element.value < stop):
             left = run_end.value.min(stop) - element.value
-            rows, lanes = across.select(1, (left // LANES).max(1)), left.min(LANES)
-            self._add(Strip(element.value, element.value - chunk * CHUNK, rows, lanes, channel.value))
-            element.value += rows * lanes
+            # Whole vectors are cheaper than a masked one, even if the last runs into the next channel.
+            covered = ((left + STRIP - 1) & -STRIP).min((stop - element.value) & -STRIP)
+            whole = ~across & (covered > 0)
+            rows, lanes = whole.select(covered // STRIP, 1), whole.select(STRIP, left.min(STRIP))
+            place, taken = element.value - chunk * CHUNK, left.min(rows * lanes)
+            self._add(Strip(element.value, place, rows, lanes, channel.value, place + taken))
+            element.value += taken
             ended = element.value == run_end.value
             run_end.value += ended.select(run_length, 0)
             following = channel.value + across.select(lanes, ended.to(I64))
@@ -94,12 +102,12 @@ class Strips:
         top, column = code.variable(chunk * BLOCK // columns * BLOCK), code.variable(chunk * BLOCK % columns)
         first_wanted, last_wanted = geometry.start // columns, geometry.stop // columns
         with code.repeat_while(lambda: block.value < BLOCK):
-            lanes = (columns - column.value).min(-block.value + BLOCK).min(LANES)
+            lanes = (columns - column.value).min(-block.value + BLOCK).min(STRIP)
             first, last = top.value.max(first_wanted), (top.value + BLOCK).min(last_wanted)
 
             def strip_from(row: Value, rows: Operand, channel: Value) -> Strip:
                 place = (row - top.value) * BLOCK + block.value
-                return Strip(row * columns + column.value, place, code.value(rows), lanes, channel)
+                return Strip(row * columns + column.value, place, code.value(rows), lanes, channel, code.value(CHUNK))
 
             with code.branches((geometry.inner == 1) | (geometry.channels == 1)) as (by_column, by_row):
                 with by_column, code.when(first < last):
@@ -113,31 +121,36 @@ class Strips:
             top.value += wraps.select(BLOCK, 0)
 
 
+def first_element(geometry: Geometry, block: Value) -> Value:
+    return block // geometry.columns * BLOCK * geometry.columns + block % geometry.columns
+
+
 @contextlib.contextmanager
 def marked_slots(code: Code, geometry: Geometry, chunk: Value, marks: Array) -> Iterator[tuple[Value, Value]]:
     """Loops over the slots whose bit is set in their block's word, without padding: (32 * block + slot, element)."""
     with code.set_bits((marks.load(0, BLOCK) != 0).ballot()) as block:
-        number, columns = chunk * BLOCK + block, geometry.columns
-        first = number // columns * BLOCK * columns + number % columns
+        first, columns = first_element(geometry, chunk * BLOCK + block), geometry.columns
         with code.set_bits(marks[block]) as slot, code.when(first + slot * columns < geometry.length):
             yield block * BLOCK + slot, first + slot * columns
 
 
 def fill_dither(code: Code, tile: Array, geometry: Geometry, chunk: Value, keys: tuple[Value, Value]) -> None:
-    flat = geometry.columns == 1
-    lane_counters = code.lane_numbers() * flat.select(1, 8) + chunk * (8 * BLOCK)
-    first_states = lane_counters * COUNTER_FACTOR + keys[0]
-    with code.loop(0, 32) as index:
-        # One vector of hashes is a whole block if flat, and otherwise one slot of eight blocks.
-        counter = flat.select(index * 8, (index & 3) * 64 + (index >> 2))
-        state = first_states + counter * COUNTER_FACTOR
+    """One vector of hashes serves four whole blocks if the tile is flat, and otherwise four slots of every block."""
+    flat, first_counter = geometry.columns == 1, chunk * (8 * BLOCK)
+    counters = code.variable((code.lane_numbers(BLOCK) * flat.select(1, 8) + first_counter) * COUNTER_FACTOR + keys[0])
+    row_step, part_step, byte_step = flat.select(4 * BLOCK, BLOCK), flat.select(BLOCK, 8), flat.select(8, 8 * BLOCK)
+    with code.loop(0, 8) as row:
+        state = counters.value
+        counters.value += flat.select(BLOCK, 1) * COUNTER_FACTOR
         state = (state ^ state >> 16) * MIX_FACTORS[0]
         state = ((state ^ state >> 13) + keys[1]) * MIX_FACTORS[1]
         state ^= state >> 16
         for byte, moved in enumerate((state << 15, state << 7, state >> 1, state >> 9)):
             # With the byte as the top of its fraction, this float is 1 + (byte + 0.5) / 256.
             dither = (moved & 0x7F8000 | 0x3F804000).view(F32) - 1
-            tile.store(flat.select(index * BLOCK + 8 * byte, index * 8 + 8 * BLOCK * byte), dither)
+            for part in range(4):
+                place = row * row_step + part_step * part + byte_step * byte
+                tile.store(place, dither.shuffle(range(8 * part, 8 * part + 8)))
 
 
 def transposed(rows: list[Value]) -> list[Value]:

@@ -96,13 +96,17 @@ def _code_ends(code: Code, source: Array) -> Array:
 
     zeros_in = [bytes(bit for bit in range(8) if not byte >> bit & 1) for byte in range(256)]
     positions = code.table("zero_positions", I64, [int.from_bytes(zeros, "little") for zeros in zeros_in])
-    counts = code.table("zero_counts", I8, [len(zeros) for zeros in zeros_in])
-    ends, found = code.stack(I8, CHUNK + 64), code.variable(1)
+    counts = code.table("zero_counts", I64, [len(zeros) for zeros in zeros_in])
+    ends, found = code.stack(I8, CHUNK + 96), code.variable(1)
     ends[0] = -1
-    with code.loop(0, length) as index:
-        byte = stream[index]
-        ends.at(found.value).view(I64)[0] = positions[byte] | (index & 31) * 0x0808080808080808
-        found.value += counts[byte]
+    next_byte = 0x0808080808080808  # eight bits on, in each of a word's bytes
+    with code.loop(0, length, 4) as first:
+        base = (first & 31) * next_byte
+        # Loads come first, because some processors hold a load back until earlier stores know their addresses.
+        four = [stream[first + index] for index in range(4)]
+        for index, (zeros, count) in enumerate([(positions[byte], counts[byte]) for byte in four]):
+            ends.at(found.value).view(I64)[0] = zeros + (base + index * next_byte)
+            found.value += count
     return ends
 
 
@@ -113,4 +117,5 @@ def _with_zeros(code: Code, source: Array, length: Value) -> Value:
         present = source[index >> 3] >> (index & 7) & 1
         stream[index] = source[cursor.value] & -present
         cursor.value += present
+    stream.at(length).view(I32)[0] = 0
     return stream.address
