@@ -57,10 +57,9 @@ def _check_attributes(node: ir.Node, schema: onnx.defs.OpSchema) -> None:
             close = difflib.get_close_matches(str(name), known, n=1)
             fix = f"Did you mean {close[0]!r}?" if close else f"It takes {sorted(known) or 'none'}."
             raise CometError(f"{describe(node)} has the unknown attribute {name!r}. {fix}")
-        if int(attribute.type) != int(known[name].type):
-            raise CometError(
-                f"{describe(node)}: attribute {name!r} is {attribute.type}. Make it {known[name].type.name}."
-            )
+        kind = ir.AttributeType(known[name].type.value)  # type: ignore[attr-defined]
+        if attribute.type != kind:
+            raise CometError(f"{describe(node)}: attribute {name!r} is {attribute.type}. Make it {kind}.")
     for name, wanted in known.items():
         if wanted.required and name not in node.attributes:
             raise CometError(f"{describe(node)} lacks the attribute {name!r}. Export the model again.")

@@ -50,7 +50,6 @@ def _rewrite(model: ir.Model, node: ir.Node, x: ir.Value, mask: ir.Value, trace:
         y = new.op("Mul", x, new.op("Dropout", ones, new.constant(ratio, np.float32)))
     replace(node.outputs[0], y)
     trace[y] = result
-    y.dtype = x.dtype
     return True
 
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from comet_graph.errors import CometError
 
 _SOURCE = "comet.source"
+_ONNX_FILE = "comet.read_from_onnx"
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _SIGNATURE_LINE = re.compile(r"^(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='(.*?)'", re.MULTILINE)
 _MADE_UP_NAME = re.compile(r"\d+(_\d+)*|onnx::.*|/.*|_?(val|v)_\d+(_\d+)*")
@@ -48,9 +49,14 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0][:300].rstrip(". ")
 
 
+def mark_as_onnx_file(model: ir.Model) -> None:
+    """An ONNX file that we once wrote is, when it is read again, a file like any other."""
+    model.meta[_ONNX_FILE] = True
+
+
 def is_ours(model: ir.Model) -> bool:
     """Built-in networks and Caffe nets arrive with their shapes, roles and starting weights settled."""
-    return (model.producer_name or "").startswith("comet-graph")
+    return (model.producer_name or "").startswith("comet-graph") and _ONNX_FILE not in model.meta
 
 
 def is_from_pytorch(model: ir.Model) -> bool:

@@ -45,7 +45,7 @@ def replace_classifier(tracer: Tracer, shapes: Shapes, classes: int) -> None:
         raise CometError(f"--classes must be a positive whole number, not {classes!r}.")
     graph = tracer.graph
     trace, data = tracer.run(shapes), data_values(graph)
-    found = [head for output in graph.outputs if (head := _find_head(output, data))]
+    found = list(filter(None, (_find_head(output, data) for output in graph.outputs)))
     if not found:
         names = [value.name for value in graph.outputs]
         raise CometError(f"--classes found no last linear layer or convolution behind {names}. {_BY_HAND}")
@@ -74,7 +74,7 @@ def _find_head(value: ir.Value, data: set[ir.Value]) -> _Head | None:
     if layer is None or layer.attributes.get_int("group", 1) != 1:
         return None
     weight = operand(layer, 1)
-    axis = 0 if layer.op_type == "Conv" or layer.attributes.get_int("transB", 0) else 1
+    axis = 0 if layer.op_type == "Conv" or layer.attributes.get_int("transB") else 1
     while node := made_by(weight, "Transpose", "Cast", "Identity", "Reshape"):
         if node.op_type == "Transpose":
             axis = node.attributes.get_ints("perm", [1, 0])[axis]

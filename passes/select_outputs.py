@@ -33,7 +33,7 @@ def _look_up(graph: ir.Graph, names: Sequence[str]) -> list[ir.Value]:
     values = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
     for name in names:
         if name not in values:
-            close = difflib.get_close_matches(name, values) or [value.name for value in graph.outputs]
+            close = difflib.get_close_matches(name, values) or [str(value.name) for value in graph.outputs]
             raise CometError(f"no value is named {name!r}. Give --output a value's name, such as {close}.")
         if names.count(name) > 1:
             raise CometError(f"the output {name!r} is asked for twice. Name it once.")

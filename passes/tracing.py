@@ -103,7 +103,7 @@ class Tracer:
             for inner in branch:
                 self.step(inner, trace)
             for value, result in zip(node.outputs, branch.outputs, strict=True):
-                trace[value], value.dtype = self.look_up(result, trace), result.dtype
+                trace[value], value.type = self.look_up(result, trace), result.type
             return
         try:
             with torch.no_grad():

@@ -114,7 +114,7 @@ def _tie_transposed_embeddings(graph: ir.Graph) -> None:
             if rows is not None and rows.shape == array.T.shape and _equal(rows, array.T) and not is_uniform(rows):
                 transpose = ir.node("Transpose", [table], {"perm": [1, 0]})
                 graph.insert_before(node, transpose)
-                transpose.outputs[0].dtype = weight.dtype
+                transpose.outputs[0].type = weight.type
                 node.replace_input_with(1, transpose.outputs[0])
                 break
 

@@ -35,12 +35,8 @@ def check_limits(nodes: int, depth: int) -> None:
 
 def check_structure(proto: onnx.ModelProto) -> None:
     graph = proto.graph
-    check_limits(max(len(graph.node), len(proto.functions)), 0)
-    for count, (node, depth) in enumerate(walk(graph.node), 1):
+    for count, (_, depth) in enumerate(walk(graph.node), 1):
         check_limits(count, depth)
-        # protobuf hands back bytes for a string that is not UTF-8.
-        if any(isinstance(text, bytes) for text in (node.name, node.op_type, node.domain, *node.input, *node.output)):
-            raise CometError(f"{_describe(node)} holds a name that is not UTF-8. {EXPORT_AGAIN}")
     if graph.sparse_initializer:
         name = graph.sparse_initializer[0].values.name
         raise CometError(f"initializer {name!r} is sparse, which is not supported. Store it as a dense tensor.")
@@ -76,8 +72,8 @@ def _check_connections(graph: onnx.GraphProto) -> None:
 def _distinct(names: Iterable[str], kind: str) -> set[str]:
     seen: set[str] = set()
     for name in names:
-        if not name or isinstance(name, bytes) or name in seen:
-            raise CometError(f"the {kind} name {name!r} is empty, repeated or not UTF-8. {EXPORT_AGAIN}")
+        if not name or name in seen:
+            raise CometError(f"the {kind} name {name!r} is empty or repeated. {EXPORT_AGAIN}")
         seen.add(name)
     return seen
 
