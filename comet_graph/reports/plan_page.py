@@ -1,0 +1,143 @@
+"""`api.plan_summary` as one web page that loads nothing else. All of a model's text goes through `_text`."""
+
+import html
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from importlib import resources
+from pathlib import Path
+from string import Template
+
+from comet_graph.errors import CometError
+from comet_graph.reports import plan_text
+from comet_graph.reports.plan_text import Summary
+from comet_graph.reports.text import printable, times
+from comet_graph.sizes import format_size
+from comet_graph.training.files import replacing
+
+_SIDES = {"baseline": "plain PyTorch", "planned": "comet-graph"}
+_WIDTH, _HEIGHT = 1000, 240  # the timeline's own units; the style sheet stretches it
+_LISTED_AT_PEAK = 8
+
+
+def write_page(summary: Summary, file: Path) -> None:
+    try:
+        with replacing(file) as partial:
+            partial.write_text(render(summary), encoding="utf-8")
+    except OSError as error:
+        raise CometError(f"Can't write {file}: {error.strerror}. Choose another place.") from error
+
+
+def render(summary: Summary) -> str:
+    notes = [plan_text.beside(summary), *plan_text.budget_notes(summary)]
+    used = {edge["action"] for edge in summary["edges"]}
+    return Template(_resource("html")).substitute(
+        style=_resource("css"),
+        script=_resource("js"),
+        title=_text(plan_text.title(summary)),
+        cards=_card(summary, "Held for backward", "held_bytes") + _card(summary, "Peak of a step", "peak_bytes"),
+        notes=_text(" ".join(notes)),
+        timeline=_timeline(summary),
+        at_peak="".join(_at_peak(summary, side) for side in _SIDES),
+        actions="".join(_key(action, f"{action}: {plan_text.ACTIONS.get(action, '')}") for action in sorted(used)),
+        edges="".join(_edge(edge, summary["planned"]["steps"]) for edge in summary["edges"]),
+        bounds=_text(plan_text.bounds_note(summary)),
+        weights="".join(_weights(summary["weights"])),
+    )
+
+
+def _resource(suffix: str) -> str:
+    return resources.files("comet_graph.reports").joinpath(f"plan_page.{suffix}").read_text(encoding="utf-8")
+
+
+def _text(text: object) -> str:
+    return html.escape(printable(text))
+
+
+def _key(colour: str, label: str) -> str:
+    return f'<span class="key"><i class="{_text(colour)}"></i>{_text(label)}</span>'
+
+
+def _card(summary: Summary, label: str, key: str) -> str:
+    plain, planned = summary["baseline"][key], summary["planned"][key]
+    return (
+        f'<div class="card">{label}<b>{format_size(plain)} → {format_size(planned)}</b>'
+        f"{times(plain, planned)} smaller than in plain PyTorch</div>"
+    )
+
+
+def _timeline(summary: Summary) -> str:
+    """The two sides have different numbers of steps, so each is stretched over the whole width."""
+    budget = summary["settings"]["memory_budget"]
+    top = 1.05 * max(*(summary[side]["peak_bytes"] for side in _SIDES), 1)
+    shapes = [f'<path class="{side}" d="{_staircase(summary[side]["timeline"], top)}"/>' for side in _SIDES]
+    levels = [("grid", format_size(level), level) for level in _ticks(top)]
+    if budget and budget <= top:
+        levels.append(("budget", f"budget, {format_size(budget)}", budget))
+    lines = [
+        f'<div class="{kind}" style="bottom:{level / top:.2%}"><span>{label}</span></div>'
+        for kind, label, level in levels
+    ]
+    return f'{"".join(lines)}<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" preserveAspectRatio="none">{"".join(shapes)}</svg>'
+
+
+def _ticks(top: float) -> range:
+    spacing = 1 << max(int(top / 3).bit_length() - 1, 0)
+    return range(spacing, int(top), spacing)
+
+
+def _staircase(timeline: Sequence[int], top: float) -> str:
+    moves, done = [f"M0 {_HEIGHT}"], 0
+    for height, steps in itertools.groupby(round(_HEIGHT * (1 - count / top), 1) for count in timeline):
+        done += len(list(steps))
+        moves.append(f"V{height}H{_WIDTH * done / len(timeline):.2f}")
+    return "".join(moves) + f"V{_HEIGHT}"
+
+
+def _at_peak(summary: Summary, side: str) -> str:
+    totals = summary[side]
+    alive: Counter[tuple[str, str]] = Counter()
+    for entry in totals["at_peak"]:
+        alive[entry["name"], entry["kind"]] += entry["bytes"]
+    listed = [(*key, count) for key, count in alive.most_common(_LISTED_AT_PEAK) if count > 0]
+    if (rest := totals["peak_bytes"] - sum(count for *_, count in listed)) >= 1024:
+        listed.append(("everything else", "", rest))
+    rows = [
+        f'<tr><td class="name">{_text(name)}</td><td>{_text(kind)}</td><td class="number">{format_size(count)}</td>'
+        f'<td class="share"><i class="{side}" style="width:{min(count / max(totals["peak_bytes"], 1), 1):.1%}"></i></td></tr>'
+        for name, kind, count in listed
+    ]
+    step = totals["steps"][totals["peak_step"]] if totals["steps"] else "no step"
+    heading = f"{_SIDES[side]}: {format_size(totals['peak_bytes'])} <small>in {_text(step)}</small>"
+    return f"<div><h3>{heading}</h3><table>{''.join(rows)}</table></div>"
+
+
+def _edge(edge: Summary, steps: Sequence[str]) -> str:
+    first, last = edge["lifetime"]
+    place = f"left:{first / len(steps):.2%};width:{(last + 1 - first) / len(steps):.2%}"
+    span = _text(f"from {steps[first]} to {steps[last]}")
+    readers = _text(", ".join(reader["operator"] for reader in edge["readers"]))
+    nodes = _text(", ".join(str(reader["node"]) for reader in edge["readers"]))
+    return (
+        f'<tr><td class="name">{_text(edge["name"])}</td>'
+        f'<td data-order="{edge["raw_bytes"]}">{plan_text.shape_text(edge)}</td>'
+        f'<td class="life" data-order="{last - first}" title="{span}">'
+        f'<i class="{_text(edge["action"])}" style="{place}"></i></td>'
+        f'<td title="{nodes}">{readers}</td><td>{_text(plan_text.action_text(edge))}</td>'
+        f'<td data-order="{edge["error_bound"] or 0}">{_text(plan_text.bound_text(edge))}</td>'
+        f"{_size_cell(edge['raw_bytes'])}{_size_cell(edge['bytes'])}"
+        f'<td class="why">{_text(edge["reason"])}</td></tr>'
+    )
+
+
+def _size_cell(count: int) -> str:
+    return f'<td class="number" data-order="{count}">{format_size(count) if count else "-"}</td>'
+
+
+def _weights(weights: Sequence[Summary]) -> Iterable[str]:
+    for role, heading in plan_text.ROLES.items():
+        for reason, names in plan_text.weight_groups(weights, role).items():
+            yield (
+                f"<details><summary>{heading}: {_text(reason)} ({len(names)})</summary>"
+                f'<p class="name">{_text(", ".join(names))}</p></details>'
+            )
