@@ -92,7 +92,7 @@ class CometRule:
                 wanted[layer.edge] = min(wanted.get(layer.edge, math.inf), sigma / spread)
         return {
             name: _clamped(
-                bounds[name], value, last.rms.get(name), edges[name].bound if name in last.upstream else None
+                bounds[name], value, last.rms.get(name), edges[name].bound if name in last.smooth else None
             )
             for name, value in wanted.items()
         }

@@ -11,6 +11,9 @@ import numpy as np
 from comet_graph.runtime.bounds.state import Bound
 
 
+UPSTREAM = ""  # stands in a Term for every weight upstream; its error is relative to the gradient's size
+
+
 class Term(NamedTuple):
     """One way for an edge's error to reach a weight's gradient."""
 
@@ -39,17 +42,17 @@ class Findings:
 
     batch: int
     errors: dict[Term, float] = field(default_factory=lambda: defaultdict(float))
-    upstream: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # relative error passed on, by edge
     samples: dict[str, np.ndarray] = field(default_factory=dict)  # of each weight's gradient
     sizes: dict[str, int] = field(default_factory=dict)  # elements by weight
     elements: dict[str, int] = field(default_factory=dict)  # by edge
     rms: dict[str, float] = field(default_factory=dict)  # by edge
+    smooth: set[str] = field(default_factory=set)  # edges that a smooth kernel reads
     layers: list[Layer] = field(default_factory=list)
 
     @property
     def finite(self) -> bool:
         """False after an overflowed step."""
-        numbers = [*self.errors.values(), *self.upstream.values(), *(layer.largest_grad for layer in self.layers)]
+        numbers = [*self.errors.values(), *(layer.largest_grad for layer in self.layers)]
         return all(map(math.isfinite, numbers)) and all(np.isfinite(x).all() for x in self.samples.values())
 
     def energy(self, weight: str, samples: np.ndarray) -> float:
@@ -57,7 +60,10 @@ class Findings:
         return float(np.square(samples, dtype=np.float64).mean()) * self.sizes[weight] if samples.size else 0.0
 
     def predicted_errors(self, bounds: Mapping[str, Bound]) -> dict[str, float]:
-        """The squared error of each weight's gradient from the edges that it reads, and from the next BatchNorm."""
+        """The squared error of each weight's gradient from the edges that it reads, and from the next BatchNorm.
+
+        The entry for UPSTREAM is the relative error that all kernels together pass on to the layers before them.
+        """
         totals: dict[str, float] = defaultdict(float)
         for term, error in self.errors.items():
             totals[term.weight] += error * term.bound(bounds) ** 2

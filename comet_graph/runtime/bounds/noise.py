@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from comet_graph.runtime.bounds.findings import Findings, Term
+from comet_graph.runtime.bounds.findings import UPSTREAM, Findings, Term
 from comet_graph.runtime.bounds.state import LOOSEST, LOOSEST_BELOW, TIGHTEST, Bound
 
 _FIRST_PAIRS = 4  # consecutive pairs of steps that are probed at the start
 _FIRST_GAP, _LONGEST_GAP = 16, 256  # after that, one pair at steps 16, 32, ... and then every 256
 _MOST_RETRIES = 4  # for a pair of similar batch sizes
-_UPSTREAM_PART = 1 / 3  # of the share, for the error that smooth operators pass upstream, all together
-_UPSTREAM = ""  # stands in a Term for every weight upstream
+_UPSTREAM_PART = 1 / 3  # of the share, for the error that norms and smooth kernels pass upstream, all together
 # A repeated batch shows no variance; the gradient's own size then stands in for it.
 _LEAST_VARIANCE = 0.25
 _ZERO_GRADIENT = 3e-7  # of all variance: the floor for gradients that are always zero
@@ -61,7 +60,7 @@ class NoiseEstimate:
         loads: dict[str, float] = defaultdict(float)
         for term, share in self.shares.items():
             loads[term.weight] += share * term.bound(bounds) ** 2
-        upstream = loads.pop(_UPSTREAM, 0.0)
+        upstream = loads.pop(UPSTREAM, 0.0)
         worst: dict[str, float] = defaultdict(float)
         for term in self.shares:
             worst[term.edge] = max(worst[term.edge], loads.get(term.weight, 0.0) + upstream)
@@ -74,7 +73,6 @@ class NoiseEstimate:
             state["previous"] = {
                 "batch": found.batch,
                 "errors": [[*term, error] for term, error in found.errors.items()],
-                "upstream": dict(found.upstream),
                 "samples": {k: base64.b64encode(x.astype("<f4").tobytes()).decode() for k, x in found.samples.items()},
             }
         return state
@@ -87,7 +85,7 @@ class NoiseEstimate:
         if saved := state.get("previous"):
             errors = {Term(*term): error for *term, error in saved["errors"]}
             samples = {name: np.frombuffer(base64.b64decode(text), "<f4") for name, text in saved["samples"].items()}
-            self.previous = Findings(saved["batch"], errors, dict(saved["upstream"]), samples)
+            self.previous = Findings(saved["batch"], errors, samples)
 
 
 def _shares(first: Findings, second: Findings) -> dict[Term, float]:
@@ -98,14 +96,12 @@ def _shares(first: Findings, second: Findings) -> dict[Term, float]:
             size = (second.energy(name, a) + second.energy(name, b)) / 2
             variances[name] = max(second.energy(name, a - b) / 2, _LEAST_VARIANCE * size)
     floor = _ZERO_GRADIENT * sum(variances.values())
-    shares = {
-        term: (error + first.errors.get(term, error)) / 2 / (variances[term.weight] + floor)
+    variances = {name: variance + floor for name, variance in variances.items() if floor > 0} | {UPSTREAM: 1.0}
+    return {
+        term: (error + first.errors.get(term, error)) / 2 / variances[term.weight]
         for term, error in second.errors.items()
-        if term.weight in variances and floor > 0
+        if term.weight in variances
     }
-    for edge, error in second.upstream.items():
-        shares[Term(_UPSTREAM, edge)] = (error + first.upstream.get(edge, error)) / 2
-    return shares
 
 
 def allocate(
@@ -122,7 +118,7 @@ def allocate(
     terms = [term for term, share in shares.items() if term.edge in free and term.edge in elements and share > 0]
     if not terms:
         return {}
-    weights = {name: i for i, name in enumerate(dict.fromkeys([_UPSTREAM, *(term.weight for term in terms)]))}
+    weights = {name: i for i, name in enumerate(dict.fromkeys([UPSTREAM, *(term.weight for term in terms)]))}
     sides = {side: i for i, side in enumerate(dict.fromkeys(term[1:] for term in terms))}
     row, column = np.array([[weights[term.weight], sides[term[1:]]] for term in terms]).T
     gain = np.array([shares[term] for term in terms])

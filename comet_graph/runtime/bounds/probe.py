@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from comet_graph import codec
-from comet_graph.runtime.bounds.findings import Findings, Layer, Term
+from comet_graph.runtime.bounds.findings import UPSTREAM, Findings, Layer, Term
 from comet_graph.runtime.calls import Call
 from comet_graph.runtime.kernels.base import Gradients, Inputs, energy, other_than_channels, per_channel
 from comet_graph.runtime.kernels.batch_norm import BatchNorm
@@ -60,6 +60,11 @@ class _Record:
     upstream_errors: dict[tuple[str, int], Any] = field(default_factory=_sums)
     upstream_energy: dict[int, Any] = field(default_factory=_sums)
     input_errors: dict[str, Any] = field(default_factory=_sums)
+
+    def add_white(self, weight: str, code: Coded, error: Tensor) -> None:
+        """For error from every value of a code, about half of which lie on each side of a split grid."""
+        self.averages[Term(weight, code.name)] += error / 2
+        self.averages[Term(weight, code.name, below=code.symbols is codec.Symbols.SPLIT)] += error / 2
 
 
 class Probe:
@@ -140,6 +145,10 @@ class Probe:
             along = self.records[call].grad_energy * (norm.gain * norm.inverse_std * units).square() / 3
             white = (scale * units).square().sum() * (norm.count / 3)
             self.corrections[source.name] = (source, along, white)
+            record = self.records[call]
+            to_relative = record.close_slices / (record.grad_energy * norm.gain.square()).sum().clamp(min=1e-37)
+            record.add_white(UPSTREAM, source, white * to_relative)
+            record.averages[Term(UPSTREAM, source.name)] += along.sum() / norm.count * to_relative
 
     def _see_next_norm(self, sighting: Sighting, record: _Record) -> None:
         call, rows, inputs = sighting.call, sighting.reader.rows, sighting.inputs
@@ -156,8 +165,7 @@ class Probe:
         assert covariance is not None
         record.averages[Term(weight, code.name)] += energy(covariance) * size
         white = white * energy(inputs[0]) * (kernel.fan_in(inputs[1]) / inputs[0].numel())
-        record.averages[Term(weight, code.name)] += white / 2
-        record.averages[Term(weight, code.name, below=code.symbols is codec.Symbols.SPLIT)] += white / 2
+        record.add_white(weight, code, white)
 
     def see_weights(self, grads: Mapping[str, Tensor]) -> None:
         """Ends a region. Its calls are let go, so that what they saved is freed on time."""
@@ -183,7 +191,8 @@ class Probe:
                 found.errors[term] += float(error) / record.close_slices
             for (edge, position), error in record.upstream_errors.items():
                 total = float(record.upstream_energy[position])
-                found.upstream[edge] += float(error) / total if total else 0.0
+                found.errors[Term(UPSTREAM, edge)] += float(error) / total if total else 0.0
+                found.smooth.add(edge)
             for edge, error in record.input_errors.items():
                 spread = 3 * float(error) / record.close_slices
                 largest = float(record.largest_grads) / self.batch
