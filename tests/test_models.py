@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -101,3 +102,9 @@ def test_the_first_loss_is_near_a_uniform_guess():
 def test_refusals(name, options, message):
     with pytest.raises(CometError, match=message):
         models.build(name, **options)
+
+
+def test_the_docs_list_every_network():
+    page = (Path(__file__).parents[1] / "docs" / "models.md").read_text()
+    for name, network in models.NETWORKS.items():
+        assert f"| `{name}` | {'×'.join(map(str, network.input_shape))} | {network.classes} |" in page

@@ -133,10 +133,10 @@ def parse(block: Block, kind: str, *, skip_unknown: bool = False) -> Message:
     return message
 
 
-def suggest(word: str, choices: Iterable[str]) -> str:
+def suggest(word: str, choices: Iterable[str], likeness: float = 0.75) -> str:
     """A question to append to a message, or nothing if no choice is near."""
     by_lowercase = {choice.lower(): choice for choice in choices}
-    near = difflib.get_close_matches(word.lower()[:100], by_lowercase, n=1, cutoff=0.75)
+    near = difflib.get_close_matches(word.lower()[:100], by_lowercase, n=1, cutoff=likeness)
     return f" Did you mean {by_lowercase[near[0]]!r}?" if near else ""
 
 

@@ -75,7 +75,7 @@ def _open(path: Path, solver: PathLike | None) -> tuple[Net, SolverFile | None]:
 def _connect(net: Net, solver_file: SolverFile | None, outputs: Sequence[str]) -> Wiring:
     state = wirings.state_for("TRAIN", net.state, *([solver_file.spec.train_state] if solver_file else []))
     try:
-        return wirings.connect(net, state, outputs)
+        return wirings.connect(net, state, outputs, fall_back=_first_fault(net) is None)
     except CometError:
         # Either of these may be why the layers don't connect.
         _refuse_unsupported(net, net.layers)
@@ -114,7 +114,7 @@ def _refuse_unsupported(net: Net, layers: list[Layer]) -> None:
     lines = [f"{net.block.path} uses layer types that are not supported:"]
     for name, (first, *others) in by_type.items():
         more = f" and {len(others)} more" if others else ""
-        hint = prototxt.suggest(name, KNOWN_TYPES)
+        hint = prototxt.suggest(name, KNOWN_TYPES, likeness=0.9)  # ROIPooling is no typing slip
         if not first.spec.bottom:
             hint += f" If it supplies data, give --input-shape for each of {list(first.spec.top)} that is used."
         lines.append(f"  {name}: layer {first.name!r} at line {first.block.line}{more}.{hint}")
@@ -122,10 +122,14 @@ def _refuse_unsupported(net: Net, layers: list[Layer]) -> None:
     raise CometError("\n".join(lines)) from None
 
 
+def _first_fault(net: Net) -> CometError | None:
+    faults = [*net.faults, *(layer.fault for layer in net.layers if layer.type in KNOWN_TYPES)]
+    return next(filter(None, faults), None)
+
+
 def _raise_faults(net: Net) -> None:
-    for fault in [*net.faults, *(layer.fault for layer in net.layers if layer.type in KNOWN_TYPES)]:
-        if fault:
-            raise fault from None
+    if fault := _first_fault(net):
+        raise fault from None
 
 
 def _input_shapes(

@@ -50,20 +50,20 @@ def included(net: Net, state: Message) -> list[Layer]:
     return [layer for layer in net.layers if _is_included(layer, state)]
 
 
-def connect(net: Net, state: Message, outputs: Sequence[str]) -> Wiring:
+def connect(net: Net, state: Message, outputs: Sequence[str], fall_back: bool) -> Wiring:
     """Wire the net in `state` or, if that is incomplete or lacks `outputs`, in the first usual state that works."""
     first_error = None
-    for candidate in _candidates(state):
+    for candidate in _candidates(state) if fall_back else [state]:
         try:
             wiring = _wire(net, included(net, candidate))
             _check_outputs(net, wiring, outputs)
         except CometError as error:
             first_error = first_error or error
             continue
-        if candidate.stage != state.stage:
+        if first_error:
+            stages = "".join(f", stage {stage!r}" for stage in candidate.stage)
             warnings.warn(
-                f"{net.block.path} is only complete with a stage, so stage {candidate.stage[0]!r} is used. "
-                'To choose another, add `state { stage: "..." }` to it, or `train_state` to its solver.',
+                f"Using the net's {schema.choice(candidate, 'phase')} phase{stages}, because: {first_error}",
                 CometWarning,
                 stacklevel=2,
             )

@@ -65,3 +65,8 @@ LAYER_TYPES = {
     "Threshold": LayerType(elementwise.threshold, "Greater"),
     "Tile": LayerType(shapes.tile, "Tile"),
 }
+
+
+def markdown_table() -> str:
+    rows = [f"| {name} | {kind.becomes} | {kind.remarks} |" for name, kind in LAYER_TYPES.items()]
+    return "\n".join(["| Layer | Becomes | Remarks |", "|---|---|---|", *rows])

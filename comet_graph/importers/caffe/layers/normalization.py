@@ -7,6 +7,7 @@ from comet_graph.annotations import Role
 from comet_graph.builder import describe
 from comet_graph.importers.caffe import schema
 from comet_graph.importers.caffe.conversion import Step
+from comet_graph.importers.caffe.layers.windows import MAX_WINDOW
 from comet_graph.importers.caffe.net import Layer
 
 # Caffe divides its running sums by their total weight, so they are right from the first step. A plain moving
@@ -75,8 +76,8 @@ def _weight_and_bias(step: Step, channels: int) -> list[ir.Value]:
 def lrn(step: Step) -> ir.Value:
     settings, x = step.spec.lrn_param, step.x
     size = settings.local_size
-    if size % 2 == 0:
-        raise step.layer.error(f"local_size is {size}. Give an odd number.")
+    if size % 2 == 0 or size > MAX_WINDOW:
+        raise step.layer.error(f"local_size is {size}. Give an odd number below {MAX_WINDOW}.")
     if len(step.shape()) != 4:
         raise step.misfit(f"its bottom has shape {describe(step.shape())}, but it needs four axes. Add a Reshape.")
     if schema.choice(settings, "norm_region") == "ACROSS_CHANNELS":

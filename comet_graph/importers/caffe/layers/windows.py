@@ -7,6 +7,8 @@ from comet_graph.builder import describe
 from comet_graph.importers.caffe.conversion import Step
 from comet_graph.importers.caffe.schema import Message
 
+MAX_WINDOW = 2**16  # for kernels, strides, padding and dilation alike
+
 
 class Window(NamedTuple):
     kernel: list[int]
@@ -72,8 +74,9 @@ def _stated(step: Step, settings: Message, name: str) -> list[int]:
 
 
 def _per_axis(step: Step, name: str, values: list[int], rank: int, least: int) -> list[int]:
-    if len(values) not in (1, rank) or min(values) < least:
+    if len(values) not in (1, rank) or min(values) < least or max(values) > MAX_WINDOW:
         raise step.layer.error(
-            f"{name} is {values or 'missing'}. Give one value of {least} or more, or one for each of its {rank} axes."
+            f"{name} is {values or 'missing'}. Give one value from {least} to {MAX_WINDOW}, "
+            f"or one for each of its {rank} axes."
         )
     return values * (rank // len(values))
