@@ -35,7 +35,7 @@ def _match(editor: Editor, node: ir.Node) -> Kernel | None:
 
 def _gated(editor: Editor, outer: Polynomial, x: ir.Value, node: ir.Node) -> Kernel | None:
     gate, argument = node.outputs[0], operands(node)[0]
-    inner = {(x,): 1.0} if argument is x else expand(editor, argument)
+    inner: Polynomial = {(x,): 1.0} if argument is x else expand(editor, argument)
     is_product = equals(outer, ((x, gate), 1))
     match node.op_type:
         case "Sigmoid" if is_product and argument is x:

@@ -1,6 +1,8 @@
 """Decomposed patterns become one kernel. `lowered` checks values, gradients and that no node is dead."""
 
 import io
+import random
+import re
 
 import onnx
 import pytest
@@ -118,6 +120,29 @@ def test_attention_with_mask_and_dropout(masking):
 def test_attention_operator(options, expected):
     text = f"g (float[N,2,5,4] x) => (float[N,2,5,4] y) {{ y = Attention <{options}> (x, x, x) }}"
     assert names(lowered(parse(text, opset=23))) == expected
+
+
+WHOLE_PATTERNS = [
+    f"{ERF}  h = Mul (x, g)  y = Mul (h, half)",
+    f"p = Pow (x, three)  {TANH}  h = Mul (half, x)  y = Mul (h, g)",
+    "a = Add (x, three)  c = Clip (a, zero, six)  h = Mul (x, c)  y = Div (h, six)",
+    f"{CENTRE}  {SPREAD}  n = Div (d, r)  h = Mul (two, n)  y = Add (h, one)",
+    f"{SCORES}  h = Div (s, two)  z = Add (h, one)  {WEIGH}",
+]
+MUTATIONS = [
+    (r"\b(half|one|two|three|six|cubic|slope|root2|eps)\b(?<!d, two)(?<!x, three)", ["half", "one", "two", "six"]),
+    (r"\b(Mul|Add|Sub)\b(?! \(v)", ["Mul", "Add", "Sub"]),
+    (r"\blast\b", ["middle"]),
+    (r"\bx\b", ["other"]),
+]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_changed_pattern_keeps_its_meaning(seed):
+    choose, body = random.Random(seed), WHOLE_PATTERNS[seed % len(WHOLE_PATTERNS)]
+    place, words = choose.choice([(m, words) for pattern, words in MUTATIONS for m in re.finditer(pattern, body)])
+    changed = body[: place.start()] + choose.choice(words) + body[place.end() :]
+    assert fused(f"other = Cos (x)  {changed}").graph.outputs[0].name == "y"
 
 
 def test_layer_norm_from_keras():

@@ -73,7 +73,7 @@ class Editor(Facts):
         super().__init__(graph)
         self.graph = graph
         self._names = {value.name for value in (*graph.inputs, *graph.initializers.values())}
-        self._names |= {part.name for node in graph for part in (node, *node.outputs)}
+        self._names |= {node.name for node in graph} | {value.name for node in graph for value in node.outputs}
 
     def apply(self, rule: Callable[["Editor", ir.Node], Kernel | None]) -> None:
         """Turn each node for which `rule` gives a kernel into that kernel, and drop what is then dead."""

@@ -28,7 +28,9 @@ def _geometry(shape: Window) -> dict:
 
 def conv(editor: Editor, node: ir.Node) -> Kernel | None:
     shape = _window(editor, node)
-    return shape and Kernel("conv", node.inputs, _geometry(shape) | {"groups": keywords(node).get("group", 1)})
+    if shape is None:
+        return None
+    return Kernel("conv", node.inputs, _geometry(shape) | {"groups": keywords(node).get("group", 1)})
 
 
 def conv_transpose(editor: Editor, node: ir.Node) -> Kernel | None:

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from comet_graph.runtime.operators.common import Outputs, along, first, from_start, matching
+from comet_graph.runtime.operators.common import Outputs, along, first, from_start
 from comet_graph.runtime.operators.registry import Keeps, operator
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
@@ -73,7 +73,7 @@ def TensorScatter(
         positions = positions + along(starts, 0, cache.ndim)
     if mode == "circular":
         positions = positions % cache.shape[axis]
-    return cache.scatter(axis, positions.expand_as(update), matching(update, cache))
+    return cache.scatter(axis, positions.expand_as(update), update.to(cache.dtype))
 
 
 @operator(Keeps.INDICES)

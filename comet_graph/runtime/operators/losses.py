@@ -16,7 +16,16 @@ Reduction = Literal["none", "sum", "mean"]
 def NegativeLogLikelihoodLoss(
     x: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: Reduction = "mean"
 ) -> Tensor:
-    return F.nll_loss(x, target.long(), weight, ignore_index=ignore_index, reduction=reduction)
+    target = target.long()
+    if weight is None:
+        return F.nll_loss(x, target, ignore_index=ignore_index, reduction=reduction)
+    # Torch's own weighting refuses weights that need a gradient.
+    counts = target != ignore_index
+    weights = weight[target * counts] * counts
+    losses = F.nll_loss(x, target, ignore_index=ignore_index, reduction="none") * weights
+    if reduction == "none":
+        return losses
+    return losses.sum() / weights.sum() if reduction == "mean" else losses.sum()
 
 
 @operator(Keeps.INPUTS)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from comet_graph.runtime.operators.common import matching
+from comet_graph.runtime.operators.common import matching, widened
 from comet_graph.runtime.operators.registry import Keeps, operator
 
 
@@ -50,4 +50,4 @@ def Einsum(*operands: Tensor, equation: str) -> Tensor:
 
 @operator(Keeps.BOTH)
 def Det(x: Tensor) -> Tensor:
-    return torch.linalg.det(x)
+    return torch.linalg.det(widened(x)).to(x.dtype)

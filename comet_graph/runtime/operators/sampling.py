@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from comet_graph.runtime.operators.common import Ints, ints, matching, torch_pads
+from comet_graph.runtime.operators.common import Ints, ints, matching, torch_pads, widened
 from comet_graph.runtime.operators.registry import Keeps, operator
 from comet_graph.runtime.operators.windows import window
 
@@ -79,9 +79,10 @@ def DeformConv(
     if x.ndim != 4:
         raise ValueError("DeformConv is supported in 2-D only")
     shape = window(x.shape[2:], weight.shape[2:], strides, dilations, pads, "NOTSET")
-    return deform_conv2d(
-        F.pad(x, torch_pads(shape.pads)), offset, weight, bias, shape.strides, 0, shape.dilations, mask
-    )
+    tensors = [
+        None if t is None else widened(t) for t in (F.pad(x, torch_pads(shape.pads)), offset, weight, bias, mask)
+    ]
+    return deform_conv2d(*tensors[:4], shape.strides, 0, shape.dilations, tensors[4]).to(x.dtype)
 
 
 @operator(Keeps.INDICES)
@@ -99,9 +100,10 @@ def RoiAlign(
 ) -> Tensor:
     from torchvision.ops import roi_align
 
-    regions = torch.cat([batch_indices[:, None].to(x.dtype), boxes.to(x.dtype)], 1)
+    wide = widened(x)
+    regions = torch.cat([batch_indices[:, None].to(wide.dtype), boxes.to(wide.dtype)], 1)
     aligned = coordinate_transformation_mode == "half_pixel"
-    return roi_align(x, regions, (output_height, output_width), spatial_scale, sampling_ratio, aligned)
+    return roi_align(wide, regions, (output_height, output_width), spatial_scale, sampling_ratio, aligned).to(x.dtype)
 
 
 @operator(host=(2, 3, 4))
