@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from comet_graph.cli import bench, export_onnx, models, plan, rewrite, train
+from comet_graph.cli import bench, export_onnx, models, plan, rewrite, study, train, verify
 from comet_graph.errors import CometError, CometWarning
 
 
@@ -37,7 +37,16 @@ class _Commands(click.Group):
 @click.group(
     "comet-graph",
     cls=_Commands,
-    commands=[rewrite.command, plan.command, train.command, bench.command, export_onnx.command, models.command],
+    commands=[
+        rewrite.command,
+        plan.command,
+        train.command,
+        verify.command,
+        bench.command,
+        study.command,
+        export_onnx.command,
+        models.command,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="comet-graph")

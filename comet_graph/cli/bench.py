@@ -58,6 +58,7 @@ def command(
         raise click.UsageError("--memory-cap is for the search that --no-search turns off. Drop one of them.")
     cap = None if memory_cap is None else parse_size(memory_cap)
 
+    from comet_graph.api import settings_of
     from comet_graph.reports.bench import bench, bench_lines
     from comet_graph.reports.samples import workload_for
     from comet_graph.reports.workload import choose_batch, choose_device
@@ -66,7 +67,7 @@ def command(
     if options["memory_budget"] and not options["batch"]:
         options["batch"] = _DEFAULT_BATCH  # or the plan would be for the largest batch that fits
     net = open_model(model, **options)
-    batch = choose_batch(net, options["batch"], _DEFAULT_BATCH)
+    batch = choose_batch(net, options["batch"], settings_of(net).batch or _DEFAULT_BATCH)
     work = workload_for(net, data, _BATCHES_READ * batch)
     results = {"model": model} | bench(
         net, work, batch, place, contenders=contenders, steps=steps, search=not no_search, cap=cap, tell=tell

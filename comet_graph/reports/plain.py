@@ -38,8 +38,8 @@ class Plain(nn.Module):
         self.attributes: dict[str, str] = {}  # a file's names need not be valid attributes
         for name, value in model.graph.initializers.items():
             self._register(name, value)
-        # For diagnostics: called with each instruction and its inputs, and returns the inputs to use.
-        self.interceptor: Callable[[Instruction, list[Any]], Sequence[Any]] | None = None
+        # For diagnostics: called after each instruction, with its inputs and outputs.
+        self.observer: Callable[[Instruction, Sequence[Any], Sequence[Tensor]], None] | None = None
 
     def _register(self, name: str, value: ir.Value) -> None:
         role, tensor = annotations.role(value), to_torch(value)
@@ -70,9 +70,9 @@ class Plain(nn.Module):
     def run(self, segment: Sequence[Instruction], weights: Mapping[str, Tensor], values: Values) -> Values:
         for instruction in segment:
             inputs: Any = [name and values.get(name, weights.get(name)) for name in instruction.inputs]
-            if self.interceptor is not None:
-                inputs = self.interceptor(instruction, inputs)
             values.update(zip(instruction.outputs, instruction.run(inputs, self.training), strict=True))
+            if self.observer is not None:
+                self.observer(instruction, inputs, [values[name] for name in instruction.outputs])
             for name in instruction.frees:
                 values.pop(name, None)
         return values

@@ -102,9 +102,10 @@ def _at_peak(summary: Summary, side: str) -> str:
     listed = [(*key, count) for key, count in alive.most_common(_LISTED_AT_PEAK) if count > 0]
     if (rest := totals["peak_bytes"] - sum(count for *_, count in listed)) >= 1024:
         listed.append(("everything else", "", rest))
+    peak = max(totals["peak_bytes"], 1)
     rows = [
         f'<tr><td class="name">{_text(name)}</td><td>{_text(kind)}</td><td class="number">{format_size(count)}</td>'
-        f'<td class="share"><i class="{side}" style="width:{min(count / max(totals["peak_bytes"], 1), 1):.1%}"></i></td></tr>'
+        f'<td class="share"><i class="{side}" style="width:{min(count / peak, 1):.1%}"></i></td></tr>'
         for name, kind, count in listed
     ]
     step = totals["steps"][totals["peak_step"]] if totals["steps"] else "no step"

@@ -1,6 +1,7 @@
 """Batches to measure with, and the training step that is measured."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from comet_graph.errors import CometError
 from comet_graph.ops.attributes import TORCH_TYPES
 
 Sizes = Sequence[tuple[int, int]]  # as in `annotations.sizes`
+ZERO_GRADIENT = 1e-7  # of the sum over all weights: a floor, since some gradients are always zero
 
 
 class Batch(NamedTuple):
@@ -72,11 +74,10 @@ class Workload:
 
 
 def choose_batch(net: nn.Module, wanted: int | None, default: int) -> int:
-    """The size asked for, or else the one that the model was planned for."""
     fixed = annotations.fixed_batch(api.source_graph(net))
     if fixed and wanted not in (None, fixed[0]):
         raise CometError(f"This model works only with --batch {fixed[0]}: {fixed[1]}")
-    return fixed[0] if fixed else wanted or api.settings_of(net).batch or default
+    return fixed[0] if fixed else wanted or default
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -123,6 +124,17 @@ def gradients(module: Any, batch: Batch) -> dict[str, Tensor]:
         torch.manual_seed(0)
         loss_of(module, batch).backward()
     return {name: x.grad for name, x in module.tensors().items() if x.grad is not None}
+
+
+def squared_norm(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor.detach(), dtype=torch.float64)) ** 2
+
+
+def variances(grads: Sequence[Mapping[str, Tensor]]) -> dict[str, float]:
+    """Each weight's gradient variance between batches, summed over its elements: what a noise share divides by."""
+    found = {name: float(torch.stack([grad[name] for grad in grads]).float().var(0).sum()) for name in grads[0]}
+    floor = ZERO_GRADIENT * sum(found.values()) + sys.float_info.min
+    return {name: variance + floor for name, variance in found.items()}
 
 
 def _input_draw(value: ir.Value) -> _Draw:
