@@ -1,0 +1,33 @@
+"""The back end for NVIDIA GPUs: CUDA C++ kernels, compiled with NVRTC and launched through CuPy.
+
+Importing it raises ImportError unless CuPy and NVRTC both load. docs/gpu.md describes the design.
+"""
+
+from cupy.cuda import nvrtc
+
+from comet_graph.codec.cuda.backend import (
+    apply_mask,
+    decode,
+    encode,
+    pack_mask,
+    pack_offsets,
+    statistics,
+    unpack_mask,
+    unpack_offsets,
+)
+
+__all__ = [
+    "apply_mask",
+    "decode",
+    "encode",
+    "pack_mask",
+    "pack_offsets",
+    "statistics",
+    "unpack_mask",
+    "unpack_offsets",
+]
+
+try:
+    nvrtc.getVersion()  # CuPy loads the library on first use
+except (OSError, RuntimeError) as error:
+    raise ImportError(f"CuPy could not load NVRTC: {error}") from error

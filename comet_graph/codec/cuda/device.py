@@ -1,0 +1,83 @@
+"""Launches kernels on one GPU, on torch's current stream, from any thread."""
+
+import contextlib
+import ctypes
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from cupy.cuda import driver, runtime
+
+from comet_graph.codec.cuda.compiler import WARPS, architecture_for, compile_source
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """Every kernel takes one struct. Packing it here leaves no argument's type to be guessed."""
+
+    file: str
+    name: str
+    job: struct.Struct
+
+
+class Device:
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.context = _primary_context(index)
+        self._modules: dict[tuple[str, torch.dtype], int] = {}
+        self._functions: dict[tuple[Kernel, torch.dtype], int] = {}
+        self._streams: dict[int, torch.cuda.Stream] = {}
+
+    def stream(self) -> torch.cuda.Stream:
+        """The current stream, as the same object each time. Asking torch for the object takes longer than a launch."""
+        handle = _current_stream_handle(self.index)
+        if handle not in self._streams:
+            self._streams.setdefault(handle, torch.cuda.current_stream(self.index))
+        return self._streams[handle]
+
+    def launch(self, kernel: Kernel, dtype: torch.dtype, warps: int, *fields: float) -> None:
+        """Queue at least `warps` warps. The first launch for a type compiles the kernel's file."""
+        function = self._functions.get((kernel, dtype)) or self._load(kernel, dtype)
+        parameters = ctypes.c_char_p(kernel.job.pack(*fields))  # an array of one pointer; the driver copies the job
+        grid, block = (-(-warps // WARPS), 1, 1), (32 * WARPS, 1, 1)
+        arguments = (function, *grid, *block, 0, _current_stream_handle(self.index), ctypes.addressof(parameters), 0)
+        if driver.ctxGetCurrent() == self.context:
+            driver.launchKernel(*arguments)
+        else:  # another GPU is current or, in a thread of autograd's that has launched nothing yet, none
+            with self._made_current():
+                driver.launchKernel(*arguments)
+
+    def _load(self, kernel: Kernel, dtype: torch.dtype) -> int:
+        with self._made_current():
+            if (kernel.file, dtype) not in self._modules:
+                major, minor = torch.cuda.get_device_capability(self.index)
+                compiled = compile_source(kernel.file, dtype, architecture_for(10 * major + minor))
+                self._modules[kernel.file, dtype] = driver.moduleLoadData(compiled.cubin or compiled.ptx)
+            self._functions[kernel, dtype] = driver.moduleGetFunction(self._modules[kernel.file, dtype], kernel.name)
+        return self._functions[kernel, dtype]
+
+    @contextlib.contextmanager
+    def _made_current(self) -> Iterator[None]:
+        previous = driver.ctxGetCurrent()
+        driver.ctxSetCurrent(self.context)
+        try:
+            yield
+        finally:
+            driver.ctxSetCurrent(previous)
+
+
+def _current_stream_handle(index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+def _primary_context(index: int) -> int:
+    """The context that torch uses. Leaves the thread's current device alone, and starts no context on another."""
+    previous = driver.ctxGetCurrent()
+    try:
+        runtime.setDevice(index)
+        runtime.free(0)  # the customary way to make the runtime bind its context
+        return driver.ctxGetCurrent()
+    finally:
+        if previous:
+            driver.ctxSetCurrent(previous)

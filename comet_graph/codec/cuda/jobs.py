@@ -1,0 +1,44 @@
+"""The kernels, and the layout of the struct that each takes. Fields are in the order of the C++ declarations."""
+
+from struct import Struct
+
+from torch import Tensor
+
+from comet_graph.codec.cuda.device import Kernel
+from comet_graph.codec.grid import Grid, dither_keys
+from comet_graph.codec.layout import Layout
+
+# In the notation of the struct module. "0P" pads to the end of a struct.
+_SHAPE = "qq II"
+_TABLE = "P I f"
+_GRID = f"{_TABLE} {_TABLE} i f i II 0P"
+_STATISTICS_JOB = Struct("P q P q P")
+_MASK_JOB = Struct("PPP qq f 0P")
+_OFFSETS_JOB = Struct("PPPPP qq QQ qq i 0P")
+
+ENCODE = Kernel("encode.cu", "encode", Struct(f"PPPP {_SHAPE} {_GRID} I i"))
+DECODE = Kernel("decode.cu", "decode", Struct(f"P q P qq {_SHAPE} {_GRID} {_TABLE} {_TABLE} II iii 0P"))
+TALLY = Kernel("statistics.cu", "tally", _STATISTICS_JOB)
+SUMMARISE = Kernel("statistics.cu", "summarise", _STATISTICS_JOB)
+PACK_MASK = Kernel("masks.cu", "pack_mask", _MASK_JOB)
+UNPACK_MASK = Kernel("masks.cu", "unpack_mask", _MASK_JOB)
+APPLY_MASK = Kernel("masks.cu", "apply_mask", _MASK_JOB)
+PACK_OFFSETS = Kernel("offsets.cu", "pack_offsets", _OFFSETS_JOB)
+UNPACK_OFFSETS = Kernel("offsets.cu", "unpack_offsets", _OFFSETS_JOB)
+
+Fields = tuple[float, ...]
+
+
+def shape_fields(layout: Layout, per_channel: bool) -> Fields:
+    return layout.count // layout.columns, layout.inner, layout.columns, layout.channels if per_channel else 1
+
+
+def table_fields(values: Tensor | float | None) -> Fields:
+    if isinstance(values, Tensor):
+        return values.data_ptr(), values.numel() > 1, 0.0
+    return 0, 0, 0.0 if values is None else values
+
+
+def grid_fields(grid: Grid) -> Fields:
+    dither = (False, 0, 0) if grid.seed is None else (True, *dither_keys(grid.seed))
+    return *table_fields(grid.step), *table_fields(grid.origin), grid.symbols.value, grid.below, *dither
