@@ -137,7 +137,8 @@ def pooling_cases(count):
         padding = [rng.randint(0, k // 2) for k in kernel]
         size = [d * (k - 1) + rng.randint(1, 9) for k, d in zip(kernel, dilation, strict=True)]
         x = make_values(rng.choice(["normal", "relu", "mostly_nan"]), (3, rng.choice([1, 5, 16]), *size), generator)
-        x[0, 0] = -math.inf
+        if spatial < 3:  # in 3-D and channels-last, torch's own index for such a window lies outside it
+            x[0, 0] = -math.inf
         x = with_layout(x.float(), rng.choice(["contiguous", "channels_last"]))
         pool = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[spatial - 1]
         _, indices = pool(x, kernel, stride, padding, dilation, ceil_mode=rng.random() < 0.5, return_indices=True)

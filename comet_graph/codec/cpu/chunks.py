@@ -16,7 +16,6 @@ from comet_graph.codec.layout import BLOCK, CHUNK
 
 class WriteJob(NamedTuple):
     tile: Field  # is overwritten
-    flat: Field
     exceptions: Field
     gap: Field  # the bytes to leave for them
     output: Field
@@ -25,21 +24,23 @@ class WriteJob(NamedTuple):
 
 class ReadJob(NamedTuple):
     source: Field
-    flat: Field
     gap: Field
     tile: Field
     result: Field  # receives the gap's address
 
 
-def write_chunk(code: Code, fields: Array, coder: str) -> None:
+def write_chunk(code: Code, fields: Array, coder: str, flat: bool) -> None:
     job = read_job(fields, WriteJob)
-    tile, out = _slot_major_tile(code, job), code.array(job.output, I8)
-    with code.when(job.flat != 0):
-        transpose_tile(code, code.array(job.tile, I32), tile)
-    headers = coders.choose_headers(code, tile, coder)
-    coders.to_residuals(code, tile, headers, coder)
-    after_headers = _write_headers(code, headers, job.exceptions, out.view(I32))
-    planes = Planes(code, after_headers, coders.plane_counts(headers.modes, coder))
+    tile, out = code.array(job.tile, I32), code.array(job.output, I8)
+    if coder == "blocks":  # a constant prediction needs no pass of its own
+        headers = coders.plain_headers(code, tile, flat)
+        planes = Planes(code, _write_headers(code, headers, job.exceptions, out), headers.modes, headers.anchors, flat)
+    else:
+        tile = transpose_tile(code, tile, code.stack(I32, CHUNK)) if flat else tile
+        headers = coders.predicting_headers(code, tile, coder)
+        coders.to_residuals(code, tile, headers, coder)
+        counts = coders.plane_counts(headers.modes, coder)
+        planes = Planes(code, _write_headers(code, headers, job.exceptions, out), counts)
     planes.write(tile)
 
     gap_start = planes.end.address - job.output
@@ -53,28 +54,30 @@ def write_chunk(code: Code, fields: Array, coder: str) -> None:
     results[0], results[1] = gap_start, (size.value + 3) & -4
 
 
-def read_chunk(code: Code, fields: Array, coder: str) -> None:
+def read_chunk(code: Code, fields: Array, coder: str, flat: bool) -> None:
     job = read_job(fields, ReadJob)
-    tile = _slot_major_tile(code, job)
+    tile = code.array(job.tile, I32)
     headers, after_headers = _read_headers(code, code.array(job.source, I32))
-    planes = Planes(code, after_headers, coders.plane_counts(headers.modes, coder))
-    planes.read(tile)
-    if coder == "entropy":
-        blocks = coders.uses_unary(headers.modes).ballot()
-        with code.when(blocks != 0):
-            read_unary(code, planes.end.view(I8).at(job.gap), planes.counts, blocks, tile)
-    coders.to_symbols(code, tile, headers, coder)
-    with code.when(job.flat != 0):
-        transpose_tile(code, tile, code.array(job.tile, I32))
+    if coder == "blocks":
+        planes = Planes(code, after_headers, headers.modes, headers.anchors, flat)
+        planes.read(tile)
+    else:
+        by_slot = code.stack(I32, CHUNK) if flat else tile
+        planes = Planes(code, after_headers, coders.plane_counts(headers.modes, coder))
+        planes.read(by_slot)
+        if coder == "entropy":
+            blocks = coders.uses_unary(headers.modes).ballot()
+            with code.when(blocks != 0):
+                read_unary(code, planes.end.view(I8).at(job.gap), planes.counts, blocks, by_slot)
+        coders.to_symbols(code, by_slot, headers, coder)
+        if flat:
+            transpose_tile(code, by_slot, tile)
     code.array(job.result, I64)[0] = planes.end.address
 
 
-def _slot_major_tile(code: Code, job: WriteJob | ReadJob) -> Array:
-    return code.array((job.flat != 0).select(code.stack(I32, CHUNK).address, job.tile), I32)
-
-
 def _write_headers(code: Code, headers: Headers, exceptions: Value, out: Array) -> Array:
-    """Returns the memory that follows."""
+    """Returns the words that follow."""
+    out = out.view(I32)
     mode_base = headers.modes.reduce("umin")
     modes = headers.modes - mode_base
     mode_planes = modes.reduce("or").bit_length()
@@ -98,8 +101,7 @@ def _write_headers(code: Code, headers: Headers, exceptions: Value, out: Array) 
         with code.loop(0, count) as plane:
             out[cursor.value] = (values << (-plane + 31) < 0).ballot()
             cursor.value += 1
-    spilled = code.stack(I32, BLOCK)
-    spilled.store(0, anchors)
+    spilled = code.spill(anchors)
     with code.set_bits(far) as block:
         out[cursor.value] = spilled[block]
         cursor.value += 1
@@ -133,8 +135,7 @@ def _read_headers(code: Code, source: Array) -> tuple[Headers, Array]:
         return values.value
 
     modes = read_planes(header >> fmt.MODE_PLANES_AT & 7) + (header >> fmt.MODE_BASE_AT & 127)
-    spilled = code.stack(I32, BLOCK)
-    spilled.store(0, read_planes(header >> fmt.ANCHOR_PLANES_AT & 31))
+    spilled = code.spill(read_planes(header >> fmt.ANCHOR_PLANES_AT & 31))
     with code.set_bits(source[1] & -any_far) as block:
         spilled[block] = source[cursor.value]
         cursor.value += 1

@@ -41,6 +41,12 @@ class Code:
         pointer.align = 64
         return Array(self, pointer, element)
 
+    def spill(self, vector: Value) -> "Array":
+        """A vector in memory, where its lanes can be indexed."""
+        lanes = self.stack(vector.element, vector.lanes)
+        lanes.store(0, vector)
+        return lanes
+
     def table(self, name: str, element: ir.Type, numbers: Sequence[int]) -> "Array":
         constant = ir.Constant(ir.ArrayType(element, len(numbers)), list(numbers))
         return Array(self, cgutils.global_constant(self.builder.module, name, constant), element).view(element)

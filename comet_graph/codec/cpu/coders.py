@@ -1,8 +1,10 @@
 """The coders of `reference/coders.py`, on a [slot][block] tile. A vector here has one lane per block."""
 
+from functools import reduce
 from typing import NamedTuple
 
 from comet_graph.codec.cpu.code import Array, Code
+from comet_graph.codec.cpu.tiles import transposed
 from comet_graph.codec.cpu.values import I32, Value
 from comet_graph.codec.layout import BLOCK, CHUNK
 from comet_graph.codec.packed import FROM_BLEND, FROM_LOWEST, FROM_PREVIOUS, PLANES_ONLY
@@ -18,31 +20,48 @@ def zigzag(values: Value) -> Value:
 
 
 def plane_counts(modes: Value, coder: str) -> Value:
-    return modes >> {"blocks": 0, "lorenzo": 1, "entropy": 2}[coder]
+    return modes >> {"lorenzo": 1, "entropy": 2}[coder]
 
 
 def uses_unary(modes: Value) -> Value:
     return modes & 3 != PLANES_ONLY
 
 
-def choose_headers(code: Code, tile: Array, coder: str) -> Headers:
-    first = tile.load(0, BLOCK)
-    lowest, highest = code.variable(first), code.variable(first)
+def plain_headers(code: Code, tile: Array, flat: bool = False) -> Headers:
+    """Each block's width and least symbol. Only this also takes a flat tile."""
+    lowest, highest = _flat_ranges(code, tile) if flat else _ranges(code, tile)
+    return Headers((highest - lowest).bit_length(), lowest)
+
+
+def _ranges(code: Code, tile: Array) -> tuple[Value, Value]:
+    lowest, highest = code.variable(tile.load(0, BLOCK)), code.variable(tile.load(0, BLOCK))
     with code.loop(BLOCK, CHUNK, BLOCK) as row:
         symbols = tile.load(row, BLOCK)
         lowest.value, highest.value = lowest.value.min(symbols), highest.value.max(symbols)
-    width = (highest.value - lowest.value).bit_length()
-    if coder == "blocks":
-        return Headers(width, lowest.value)
-    if coder == "entropy":
-        return _choose_rice(code, tile, lowest.value, width)
+    return lowest.value, highest.value
 
+
+def _flat_ranges(code: Code, tile: Array) -> tuple[Value, Value]:
+    lowest, highest = code.stack(I32, BLOCK), code.stack(I32, BLOCK)
+    for results, extreme in ((lowest, Value.min), (highest, Value.max)):
+        with code.loop(0, BLOCK, 8) as first:
+            blocks = [[tile.load((first + block) * BLOCK + slot) for slot in range(0, BLOCK, 8)] for block in range(8)]
+            results.store(first, reduce(extreme, transposed([reduce(extreme, quarters) for quarters in blocks])))
+    return lowest.load(0, BLOCK), highest.load(0, BLOCK)
+
+
+def predicting_headers(code: Code, tile: Array, coder: str) -> Headers:
+    width, lowest = plain_headers(code, tile)
+    if coder == "entropy":
+        return _choose_rice(code, tile, lowest, width)
+
+    first = tile.load(0, BLOCK)
     any_bits = code.variable(first.like(0))
     with code.loop(BLOCK, CHUNK, BLOCK) as row:
         any_bits.value |= zigzag(tile.load(row, BLOCK) - tile.load(row - BLOCK, BLOCK))
     step_width = any_bits.value.bit_length()
     narrower = step_width < width
-    return Headers(narrower.select(step_width * 2 + 1, width * 2), narrower.select(first, lowest.value))
+    return Headers(narrower.select(step_width * 2 + 1, width * 2), narrower.select(first, lowest))
 
 
 def _choose_rice(code: Code, tile: Array, lowest: Value, width: Value) -> Headers:
@@ -76,9 +95,8 @@ class _Predictor:
 
     def __init__(self, headers: Headers, coder: str) -> None:
         modes, anchors = headers
-        never = modes.like(0) != 0
-        blends = modes & 3 == FROM_BLEND if coder == "entropy" else never
-        follows = {"blocks": never, "lorenzo": modes & 1 != 0, "entropy": modes & 3 >= FROM_BLEND}[coder]
+        kinds = modes & 3 if coder == "entropy" else (modes & 1) * FROM_PREVIOUS
+        blends, follows = kinds == FROM_BLEND, kinds >= FROM_BLEND
         self.signed = follows.to(I32)  # 1 where residuals are zigzagged
         self._mask, self._halving = -self.signed, blends.to(I32)
         self._base = blends.select(anchors + 1, follows.select(0, anchors))
@@ -92,7 +110,7 @@ def to_residuals(code: Code, tile: Array, headers: Headers, coder: str) -> None:
     with code.loop(0, CHUNK, BLOCK) as row:
         symbols = tile.load(row, BLOCK)
         miss = symbols - predictor.after(previous.value)
-        tile.store(row, miss if coder == "blocks" else (miss << predictor.signed) ^ miss.signed_shift(31))
+        tile.store(row, (miss << predictor.signed) ^ miss.signed_shift(31))
         previous.value = symbols
 
 

@@ -51,10 +51,8 @@ class _Decoder(TensorKernel):
             with raw:
                 stored[0] = source.at(1).address
             with coded:
-                flat, gap = self.geometry.columns == 1, count * (self.dtype.itemsize + 2)
-                code.call(
-                    self._fields.read_chunk, ReadJob(source.address, flat, gap, self.tile.address, stored.address)
-                )
+                gap = count * (self.dtype.itemsize + 2)
+                code.call(self._fields.read_chunk, ReadJob(source.address, gap, self.tile.address, stored.address))
                 self._restore(chunk)
         with code.when(count > 0):
             self._restore_exceptions(chunk, code.array(stored[0], self._output.element), count)

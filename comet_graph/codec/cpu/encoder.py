@@ -72,8 +72,8 @@ class _Encoder(TensorKernel):
 
         count = self._exceptions.value.min(RAW)
         results = code.stack(I64, 2)
-        flat, gap = self.geometry.columns == 1, count * (item_size + 2)
-        code.call(self.fields.write_chunk, WriteJob(self.tile.address, flat, count, gap, out.address, results.address))
+        gap = count * (item_size + 2)
+        code.call(self.fields.write_chunk, WriteJob(self.tile.address, count, gap, out.address, results.address))
         raw_size = (strips.elements.value * item_size + 7) & -4
         raw = (count == RAW) | (results[1] > raw_size)
         with code.when(raw, likely=False):

@@ -25,6 +25,11 @@ from comet_graph.codec.cpu.values import I64, Value
 Field: TypeAlias = Any  # of a job: an int or a Value
 Job = TypeVar("Job", bound=tuple)
 
+# Read on import, so that it describes the code in memory even if the package is upgraded meanwhile.
+_HERE = Path(__file__).parent
+_SOURCES = sorted([*_HERE.glob("*.py"), *(_HERE.parent / name for name in ("grid.py", "layout.py", "packed.py"))])
+_SOURCE_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
+
 _writers: dict[str, Callable[[Code, Array], None]] = {}
 _compiling = threading.Lock()
 if hasattr(os, "register_at_fork"):  # a child must not inherit Numba's locks while another thread holds them
@@ -43,11 +48,11 @@ class Kernel:
 @functools.cache
 def compiled(write: Callable[..., None], *options: object) -> Kernel:
     """The kernel that `write(code, job, *options)` spells out."""
-    name = re.sub(r"\W", "_", "_".join([write.__name__, *map(str, options), _source_digest()]))
+    name = re.sub(r"\W", "_", "_".join([write.__name__, *map(str, options), _SOURCE_DIGEST]))
     _writers[name] = lambda code, job: write(code, job, *options)
 
     def entry(job: int) -> None:
-        _run_writer(name, job)
+        _run_writer(name, job)  # type: ignore[call-arg]  # Numba supplies the first argument
 
     # Numba names cache files after the function, and notices edits to this file alone.
     entry.__qualname__ = name
@@ -60,7 +65,8 @@ def compiled(write: Callable[..., None], *options: object) -> Kernel:
 
 
 def read_job(job: Array, kind: type[Job]) -> Job:
-    return kind(*(job[index] for index in range(len(kind.__annotations__))))
+    named_tuple: Any = kind
+    return named_tuple(*(job[index] for index in range(len(named_tuple._fields))))
 
 
 @contextlib.contextmanager
@@ -95,10 +101,3 @@ def _run_writer(typing_context: Any, name: Any, job: Any) -> Any:
         return context.get_dummy_value()
 
     return numba.void(name, job), generate
-
-
-@functools.cache
-def _source_digest() -> str:
-    here = Path(__file__).parent
-    sources = sorted([*here.glob("*.py"), here.parent / "grid.py", here.parent / "packed.py"])
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]

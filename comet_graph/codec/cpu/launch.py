@@ -48,7 +48,8 @@ def _geometry(layout: Layout, start: int, stop: int, per_channel: bool) -> Geome
 
 def encode(x: Tensor, layout: Layout, grid: Grid, coder: str) -> Buffer:
     """Fills pieces of scratch with about 4 bits per value each, usually one, then joins them at their exact size."""
-    kernel, write_chunk = compiled(encoder.encode, x.dtype, grid.symbols), compiled(chunks.write_chunk, coder)
+    kernel = compiled(encoder.encode, x.dtype, grid.symbols)
+    write_chunk = compiled(chunks.write_chunk, coder, layout.columns == 1)
     tables, threads = _Tables(), thread_count(layout.count)
     job = (*_geometry(layout, 0, layout.count, grid.per_channel), *tables.grid_fields(grid))
     parts = -(-layout.chunks // PART_CHUNKS)
@@ -80,9 +81,9 @@ def decode(packed: Packed, start: int, out: Tensor, scale: Tensor | None, offset
     tables, count = _Tables(), out.numel()
     grid = tables.grid_fields(packed.grid)
     scales = tables.of(1.0 if scale is None else scale)
-    offsets = (grid.origin, grid.origin_entries) if offset is None else tables.of(offset)
+    offsets: tuple[int, int] = (grid.origin, grid.origin_entries) if offset is None else tables.of(offset)
     per_channel = max(grid.step_entries, grid.origin_entries, scales[1], offsets[1]) > 1
-    read_chunk = compiled(chunks.read_chunk, packed.coder)
+    read_chunk = compiled(chunks.read_chunk, packed.coder, packed.layout.columns == 1)
     fields = decoder.DecodeFields(
         packed.buffer.data.data_ptr(), read_chunk.address, out.data_ptr(), *scales, *offsets, scale is not None, rectify
     )

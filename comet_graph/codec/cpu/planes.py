@@ -1,57 +1,79 @@
 """Residuals to bit planes and back, eight blocks and eight planes at a time."""
 
+from collections.abc import Iterator
+
 from comet_graph.codec.cpu.code import Array, Code
 from comet_graph.codec.cpu.tiles import transposed
-from comet_graph.codec.cpu.values import I32, Value
-from comet_graph.codec.layout import BLOCK, CHUNK
+from comet_graph.codec.cpu.values import Operand, Value
+from comet_graph.codec.layout import BLOCK
 
 
 class Planes:
-    """The planes of one chunk, which lie in `words` block after block."""
+    """The planes of one chunk, which lie in `words` block after block.
 
-    def __init__(self, code: Code, words: Array, counts: Value) -> None:
-        self._code, self._words = code, words
-        self.counts = code.stack(I32, BLOCK)
-        self.counts.store(0, counts)
+    They hold a tile less each block's base, if there are `bases`. A `flat` tile is turned on the way, while
+    four values share a word. The first eight planes are usually all, so they get a copy of the code without shifts.
+    """
+
+    def __init__(self, code: Code, words: Array, counts: Value, bases: Value | None = None, flat: bool = False) -> None:
+        self._code, self._words, self._flat = code, words, flat
+        self._bases = None if bases is None else code.spill(bases)
+        self.counts = code.spill(counts)
         ends = counts
         for distance in (1, 2, 4, 8, 16):
             ends += counts.like(0).shuffle(range(BLOCK - distance, 2 * BLOCK - distance), ends)
-        self._starts = code.stack(I32, BLOCK)
-        self._starts.store(0, ends - counts)
+        self._starts = code.spill(ends - counts)
+        self._most = counts.reduce("umax")
         self.end = words.at(counts.reduce("add"))
 
     def write(self, tile: Array) -> None:
         """Stores overshoot into the next block's first planes, so those are written last."""
         code = self._code
-        with code.loop(0, BLOCK, 8) as block:
-            rounds = (self.counts.load(block).reduce("umax") + 7) >> 3
-            with code.loop(0, rounds) as done:
-                low_bit = (rounds - done - 1) * 8
-                packed = []
-                for slot in range(8):
-                    quarters = [tile.load(block + (slot + 8 * byte) * BLOCK) >> low_bit for byte in range(4)]
-                    a, b, c, d = (quarter & 255 for quarter in quarters)
-                    packed.append(a | b << 8 | c << 16 | d << 24)
-                starts = self._round_starts(block, low_bit)
-                for lane, planes in enumerate(transposed(_transposed_bits(packed))):
-                    self._words.store(starts[lane], planes)
+        with code.loop(8, self._most, 8) as done, code.loop(0, BLOCK, 8) as block:
+            self._write_round(tile, block, ((self._most + 7) & -8) - done)
+        with code.when(self._most > 0), code.loop(0, BLOCK, 8) as block:
+            self._write_round(tile, block, code.value(0))
 
     def read(self, tile: Array) -> None:
         code = self._code
-        tile.fill(CHUNK, 0)
-        with code.loop(0, BLOCK, 8) as block, code.loop(0, self.counts.load(block).reduce("umax"), 8) as low_bit:
-            starts, left = self._round_starts(block, low_bit), self.counts.load(block) - low_bit
-            planes = transposed([self._words.load(starts[lane]) for lane in range(8)])
-            planes = [(left > number).select(plane, 0) for number, plane in enumerate(planes)]
-            for slot, packed in enumerate(_transposed_bits(planes)):
-                for byte in range(4):
-                    place = block + (slot + 8 * byte) * BLOCK
-                    tile.store(place, tile.load(place) | (packed >> 8 * byte & 255) << low_bit)
+        with code.loop(0, BLOCK, 8) as block:
+            for place, bits, base in self._read_round(block, code.value(0)):
+                tile.store(place, bits + base)
+        with code.loop(8, self._most, 8) as low_bit, code.loop(0, BLOCK, 8) as block:
+            for place, bits, _ in self._read_round(block, low_bit):
+                tile.store(place, tile.load(place) + (bits << low_bit))
+
+    def _write_round(self, tile: Array, block: Value, low_bit: Value) -> None:
+        packed = []
+        for row in range(8):
+            base = self._base(block, row)
+            a, b, c, d = ((tile.load(self._place(block, row, byte)) - base) >> low_bit & 255 for byte in range(4))
+            packed.append(a | b << 8 | c << 16 | d << 24)
+        starts = self._round_starts(block, low_bit)
+        for lane, planes in enumerate(transposed(_transposed_bits(transposed(packed) if self._flat else packed))):
+            self._words.store(starts[lane], planes)
+
+    def _read_round(self, block: Value, low_bit: Value) -> Iterator[tuple[Value, Value, Operand]]:
+        """Each vector's place in the tile, eight bits of its residuals, and its base."""
+        starts, left = self._round_starts(block, low_bit), self.counts.load(block) - low_bit
+        planes = transposed([self._words.load(starts[lane]) for lane in range(8)])
+        packed = _transposed_bits([(left > number).select(plane, 0) for number, plane in enumerate(planes)])
+        for row, word in enumerate(transposed(packed) if self._flat else packed):
+            base = self._base(block, row)
+            for byte in range(4):
+                yield self._place(block, row, byte), word >> 8 * byte & 255, base
+
+    def _place(self, block: Value, row: int, byte: int) -> Value:
+        """A row is a block if the tile is flat, and otherwise a slot. Its bytes are eight slots apart."""
+        return (block + row) * BLOCK + 8 * byte if self._flat else block + (row + 8 * byte) * BLOCK
+
+    def _base(self, block: Value, row: int) -> Operand:
+        if self._bases is None:
+            return 0
+        return self._bases[block + row] if self._flat else self._bases.load(block)
 
     def _round_starts(self, block: Value, low_bit: Value) -> Array:
-        starts = self._code.stack(I32, 8)
-        starts.store(0, self._starts.load(block) + self.counts.load(block).min(low_bit))
-        return starts
+        return self._code.spill(self._starts.load(block) + self.counts.load(block).min(low_bit))
 
 
 def _transposed_bits(words: list[Value]) -> list[Value]:

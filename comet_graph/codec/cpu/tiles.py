@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from comet_graph.codec.cpu.code import Array, Code
 from comet_graph.codec.cpu.kernels import Field
-from comet_graph.codec.cpu.values import F32, I32, I64, Operand, Value
+from comet_graph.codec.cpu.values import F32, I64, Operand, Value
 from comet_graph.codec.grid import COUNTER_FACTOR, MIX_FACTORS
 from comet_graph.codec.layout import BLOCK, CHUNK
 
@@ -168,9 +168,9 @@ def transposed(rows: list[Value]) -> list[Value]:
     return rows
 
 
-def transpose_tile(code: Code, source: Array, target: Array) -> None:
-    assert source.element == target.element == I32
+def transpose_tile(code: Code, source: Array, target: Array) -> Array:
     with code.loop(0, 16) as square:
         top, left = (square >> 2) * 8, (square & 3) * 8
         for i, row in enumerate(transposed([source.load((top + i) * BLOCK + left) for i in range(8)])):
             target.store((left + i) * BLOCK + top, row)
+    return target
