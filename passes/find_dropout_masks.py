@@ -49,7 +49,7 @@ def _rewrite(model: ir.Model, node: ir.Node, x: ir.Value, mask: ir.Value, trace:
         ones = new.op("Expand", new.constant(1, x.dtype.numpy()), shape)
         y = new.op("Mul", x, new.op("Dropout", ones, new.constant(ratio, np.float32)))
     replace(node.outputs[0], y)
-    trace[y] = result
+    trace[y], y.type = result, x.type  # the next mask may apply to y
     return True
 
 

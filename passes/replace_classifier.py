@@ -50,8 +50,8 @@ def replace_classifier(tracer: Tracer, shapes: Shapes, classes: int) -> None:
         names = [value.name for value in graph.outputs]
         raise CometError(f"--classes found no last linear layer or convolution behind {names}. {_BY_HAND}")
     heads = [head for head in found if head.classes == found[0].classes]
-    for node, head in {node: head for head in heads for node in head.tail}.items():
-        _resize_tail(node, head.classes, classes, trace)
+    for node in dict.fromkeys(node for head in heads for node in head.tail):
+        _resize_tail(node, found[0].classes, classes, trace)
     for head in {each.layer: each for each in heads}.values():
         _resize_layer(head, classes)
     for output in graph.outputs:

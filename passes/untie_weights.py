@@ -24,8 +24,8 @@ _NORM_SLOTS = {1: "weight", 2: "bias", 3: "running_mean", 4: "running_var"}
 
 def untie_weights(model: ir.Model) -> None:
     graph = model.graph
-    _lift_identities(graph)
     tensors = {placeholder: name for placeholder, (name, _) in origin.module_tensors(model).items()}
+    _lift_identities(graph, stand_for_tensors=not tensors)
     for value in list(graph.initializers.values()):
         array = array_of(value)
         if _is_undecided(value) and array is not None and array.ndim and len(value.uses()) > 1 and is_uniform(array):
@@ -38,15 +38,16 @@ def _is_undecided(value: ir.Value | None) -> bool:
     return value is not None and value.is_initializer() and is_float(value) and annotations.role(value) is None
 
 
-def _lift_identities(graph: ir.Graph) -> None:
-    """The TorchScript exporter keeps one of several equal tensors and makes the rest Identities of it."""
+def _lift_identities(graph: ir.Graph, stand_for_tensors: bool) -> None:
+    """The TorchScript exporter keeps one of several equal tensors and makes the rest Identities of it.
+    The dynamo exporter's Identities are mere aliases."""
     shared = {node: len(node.inputs[0].uses()) > 1 for node in nodes_of(graph, "Identity") if node.inputs[0]}
     for node, has_other_readers in shared.items():
         source, alias = node.inputs[0], node.outputs[0]
         array = array_of(source)
         if source is None or array is None or alias.is_graph_output():
             continue
-        if _is_undecided(source) and has_other_readers and _is_own_tensor(alias, source, array):
+        if stand_for_tensors and _is_undecided(source) and has_other_readers and _is_own_tensor(alias, source, array):
             source = add_initializer(graph, str(alias.name), array)
         alias.replace_all_uses_with(source)
         graph.remove(node, safe=True)

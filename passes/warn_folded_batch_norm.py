@@ -22,7 +22,7 @@ def warn_folded_batch_norm(model: ir.Model) -> None:
             "torch.onnx.export(..., dynamo=False, training=torch.onnx.TrainingMode.TRAINING, "
             "do_constant_folding=False) or with torch.onnx.export(..., dynamo=True, optimize=False).",
             CometWarning,
-            stacklevel=2,
+            stacklevel=4,
         )
 
 
