@@ -1,10 +1,12 @@
 """Tables and paragraphs for a terminal. They are plain text, so a model's names are never taken as markup."""
 
+import os
 import shutil
 import textwrap
 from collections.abc import Collection, Sequence
 
 _GAP = "  "
+_LOG_WIDTH = 120
 
 
 def printable(text: object) -> str:
@@ -13,14 +15,19 @@ def printable(text: object) -> str:
 
 
 def terminal_width() -> int:
-    return max(shutil.get_terminal_size().columns, 40)
+    """Output that is piped to a pager still ends up on the terminal that shows stderr."""
+    try:
+        fallback = os.get_terminal_size(2).columns or _LOG_WIDTH
+    except OSError:
+        fallback = _LOG_WIDTH
+    return max(shutil.get_terminal_size((fallback, 0)).columns, 40)
 
 
 def paragraph(text: str, indent: int = 0, hanging: int = 0) -> list[str]:
     """Wraps at spaces only, so that a long name can still be copied."""
     return textwrap.wrap(
         printable(text),
-        min(terminal_width(), 120),
+        min(terminal_width(), _LOG_WIDTH),
         initial_indent=" " * indent,
         subsequent_indent=" " * (indent + hanging),
         break_long_words=False,
