@@ -32,7 +32,7 @@ def exact(net: nn.Module) -> Iterator[None]:
 
 
 def report(net: nn.Module) -> Report:
-    """Each edge's bound, bytes, ratio and predicted noise in the last step, with their history. Print it for a table."""
+    """Each edge's bound, bytes, ratio and predicted noise in the last step, with their history. Prints as a table."""
     return report_of(manager_of(net))
 
 

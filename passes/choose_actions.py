@@ -1,6 +1,6 @@
 """Gives each value that backward reads one action, and each compressed value its grid and starting bound.
 
-A value is rederived where a few cheap kernels lead to it from values that are stored anyway; otherwise it is compressed.
+A value is rederived where a few cheap kernels lead to it from values that are stored anyway, and else compressed.
 
 Before: regions and readers. After: `plan.choices`.
 """

@@ -14,7 +14,6 @@ from comet_graph.passes.lifetimes import Allocation, Lifetimes
 from comet_graph.passes.lower_kernels import lower
 from comet_graph.passes.planned_memory import planned_lifetimes
 from comet_graph.plan import Plan, size
-from comet_graph.runtime.spec import DERIVED
 
 FORMAT = "comet-graph plan"
 FORMAT_VERSION = 1
@@ -83,7 +82,7 @@ def _edges(plan: Plan, lifetimes: Lifetimes) -> list[dict[str, Any]]:
     for name, value in plan.values.items():
         masks = [a for a in saved.get(name, []) if a.kind == "mask"]
         if name in plan.readers:
-            rows.append(_edge(plan, lifetimes, value, [a for a in saved.get(name, []) if a.kind != "mask"]))
+            rows.append(_edge(plan, lifetimes, value, _saved_as(name, lifetimes, saved)))
         for mask in masks:
             node = value.producer()
             assert node is not None
@@ -91,6 +90,13 @@ def _edges(plan: Plan, lifetimes: Lifetimes) -> list[dict[str, Any]]:
             row = _row(plan, value, [node], mask.size(plan.batch), (mask.first, mask.last))
             rows.append(row | {"action": "pack", "reason": f"{what}, exactly"})
     return rows
+
+
+def _saved_as(name: str, lifetimes: Lifetimes, saved: dict[str, list[Allocation]]) -> list[Allocation]:
+    """A kept view is listed under the value that owns its memory, unless that has a row of its own."""
+    owner = lifetimes.storage.get(name, name)
+    found = saved.get(name) or ([] if owner in lifetimes.plan.readers else saved.get(owner, []))
+    return [allocation for allocation in found if allocation.kind != "mask"]
 
 
 def _edge(plan: Plan, lifetimes: Lifetimes, value: ir.Value, saved: list[Allocation]) -> dict[str, Any]:
@@ -109,7 +115,7 @@ def _edge(plan: Plan, lifetimes: Lifetimes, value: ir.Value, saved: list[Allocat
         row |= {"error_bound": edge.bound, "bound_relative_to": scale}
     elif edge.offload:
         row["action"] = "offload"
-    if not saved and edge.action not in DERIVED:
+    if not any(y.name in plan.differentiated for node in readers for y in node.outputs):
         row["reason"] = "not saved while the layers that read it are frozen"
     return row
 

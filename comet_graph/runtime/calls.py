@@ -25,6 +25,11 @@ class Call:
     def forward(self, rows: Rows, inputs: Inputs) -> Tensor:
         if not self.forms:
             self.forms = [None if x is None else (x.shape, x.dtype) for x in inputs]
+            if self.dtype is None and self.kernel.precision == "low":
+                # After net.half(), a graph's own casts still make float32, which these kernels don't mix with.
+                types = [x.dtype for x in inputs if x is not None and x.is_floating_point()]
+                narrowest = min(types, key=lambda dtype: dtype.itemsize)
+                self.dtype = narrowest if narrowest.itemsize < 4 else None
         return self.kernel.forward(rows, self.prepared(inputs))
 
     def replay(self, rows: Rows, inputs: Inputs) -> Tensor:

@@ -117,7 +117,8 @@ class Network(nn.Module):
         return batch
 
     def _shape_complaint(self, spec: Input, x: Tensor) -> str:
-        found = f"Input {spec.name!r} has shape {list(x.shape)}, but the model takes [{', '.join(map(str, spec.shape or ()))}]."
+        wanted = ", ".join(map(str, spec.shape or ()))
+        found = f"Input {spec.name!r} has shape {list(x.shape)}, but the model takes [{wanted}]."
         if self.fixed_batch and x.shape[:1] != self.fixed_batch[:1]:
             size, reason = self.fixed_batch
             return f"{found} It only works at batch size {size}: {reason}"

@@ -10,8 +10,9 @@ Rows = tuple[int, int]  # a half-open range along dimension 0
 T = TypeVar("T")
 
 # Per device type: the fewest bytes that still run at full speed, and how many slices the network's largest value gets.
-_SLICING = {"cpu": (4 * 2**20, 24)}
+_SLICING = {"cpu": (6 * 2**20, 16)}
 _ACCELERATOR_SLICING = (32 * 2**20, 8)
+_WEIGHT_MULTIPLE = 4  # each slice reads the weights and adds to their gradient, so it must outweigh them
 
 
 def rows_per_slice(rows: int, value_bytes: float, share: float, weight_bytes: int, device: str) -> int:
@@ -20,8 +21,7 @@ def rows_per_slice(rows: int, value_bytes: float, share: float, weight_bytes: in
     `value_bytes` is the size of the region's largest value, and `share` its ratio to the network's largest.
     """
     least_bytes, most_slices = _SLICING.get(device, _ACCELERATOR_SLICING)
-    # Each slice reads the weights and adds to their gradient, so it must outweigh them.
-    count = min(share * most_slices, value_bytes / max(least_bytes, 4 * weight_bytes))
+    count = min(share * most_slices, value_bytes / max(least_bytes, _WEIGHT_MULTIPLE * weight_bytes))
     if count < 1.5:
         return max(rows, 1)
     return 1 << (max(int(rows / count), 1).bit_length() - 1)
@@ -38,6 +38,11 @@ def take(tensor: Tensor, rows: Rows) -> Tensor:
 def address(tensor: Tensor) -> int:
     """Identifies the memory behind a tensor, on any device."""
     return tensor.untyped_storage()._cdata
+
+
+def has_data(tensor: Tensor) -> bool:
+    """False for meta and fake tensors."""
+    return tensor.untyped_storage().device.type != "meta"
 
 
 def tensor_bytes(tensor: Tensor) -> int:

@@ -123,6 +123,7 @@ class Coded(Stored):
 
     symbols = codec.Symbols.SIGNED
     origin: Tensor | None = None
+    decodes = 1  # how often backward typically reads it
 
     def __init__(self, name: str, bound: Bound, seed: int | None) -> None:
         super().__init__(name)
@@ -152,6 +153,7 @@ class Normalised(Coded):
     """A BatchNorm's input, on a grid per channel. With `split`, the code also gives the next ReLU's mask."""
 
     origin: Tensor
+    decodes = 3
 
     def __init__(self, name: str, bound: Bound, seed: int | None, norm: BatchNorm, split: bool) -> None:
         super().__init__(name, bound, seed)

@@ -14,7 +14,7 @@ from comet_graph.runtime.bounds.manager import Manager, Pass
 from comet_graph.runtime.forward import Run
 from comet_graph.runtime.kernels.batch_norm import BatchNorm
 from comet_graph.runtime.schedule import schedule_for
-from comet_graph.runtime.slices import Rows, address
+from comet_graph.runtime.slices import Rows, address, has_data
 from comet_graph.runtime.sources import Coded, Kept, Normalised, Source, Stored, mix
 from comet_graph.runtime.spec import Budget, Edge, Region
 from comet_graph.runtime.spill import Shelf
@@ -158,7 +158,7 @@ def _differentiate(
         stored.fetch()
     for stored in run.earlier:
         stored.prefetch()
-    has_no_data = next(iter(incoming.values())).untyped_storage().device.type == "meta"  # true of fake tensors too
+    has_no_data = not has_data(next(iter(incoming.values())))
     if not (current.exact or has_no_data):
         _meter(current.manager, run)
     return Backward(run, current.enter_backward(has_no_data)).gradients(incoming)

@@ -91,9 +91,7 @@ class CometRule:
             if sigma > 0 and spread > 0:
                 wanted[layer.edge] = min(wanted.get(layer.edge, math.inf), sigma / spread)
         return {
-            name: _clamped(
-                bounds[name], value, last.rms.get(name), edges[name].bound if name in last.smooth else None
-            )
+            name: _clamped(bounds[name], value, last.rms.get(name), edges[name].bound if name in last.smooth else None)
             for name, value in wanted.items()
         }
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from comet_graph.runtime.bounds.state import Bound
 
-
 UPSTREAM = ""  # stands in a Term for every weight upstream; its error is relative to the gradient's size
 
 

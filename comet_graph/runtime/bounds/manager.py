@@ -2,20 +2,21 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from comet_graph.errors import CometError, CometWarning
-from comet_graph.runtime.bounds.best_fit import best_coder
+from comet_graph.runtime.bounds.best_fit import Trials
 from comet_graph.runtime.bounds.comet import CometRule
 from comet_graph.runtime.bounds.findings import Findings
 from comet_graph.runtime.bounds.noise import NoiseEstimate, allocate
 from comet_graph.runtime.bounds.probe import Probe
 from comet_graph.runtime.bounds.state import Bound
-from comet_graph.runtime.slices import Rows
+from comet_graph.runtime.slices import Rows, has_data
 from comet_graph.runtime.sources import Coded, mix
 from comet_graph.runtime.spec import Edge, Policy
 
@@ -39,13 +40,15 @@ class Manager:
         lossy = {} if policy.name == "lossless" else {name: e for name, e in edges.items() if e.action != "keep"}
         self.bounds = {name: Bound(edge.bound, relative=not edge.pinned) for name, edge in lossy.items()}
         self.exact = False
-        self.attached = False
+        self.optimizer: torch.optim.Optimizer | None = None
+        self.hooks: list[RemovableHandle] = []
         self.seed = torch.initial_seed()  # follows torch.manual_seed without drawing from torch's generator
         self.forwards = 0
         self.steps = 0
         self.noise = NoiseEstimate()
         self.comet = CometRule(policy)
-        self.unfitted: set[str] = set()  # edges whose coder should be chosen again
+        self.refit = False  # the bounds have moved since the coders were chosen
+        self.trials: Trials | None = None
         self.usage: dict[str, tuple[int, int]] = {}  # raw and stored bytes, in the last step
         self.notes: dict[str, int] = {}  # bytes of masks and pooling offsets, in the last step
         self.history: dict[str, list[Moment]] = {}
@@ -55,18 +58,17 @@ class Manager:
         self.observer: Callable[[Findings], None] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"attached": False}  # a copy's weights are in no optimizer
+        return self.__dict__ | {"optimizer": None, "hooks": []}  # a copy's weights are in no optimizer
 
     def before_encoding(self, code: Coded, rows: Rows, value: Tensor) -> None:
-        if code.name in self.unfitted:
-            self.unfitted.discard(code.name)
-            coder = best_coder(value, code.grid(rows, value))
-            code.bound = replace(code.bound, coder=coder)
-            self.bounds[code.name] = replace(self.bounds[code.name], coder=coder)
+        if self.refit and not self._wants_noise() and has_data(value):  # a probe would distort the step's time
+            self.trials = self.trials or Trials(value.device)
+            if code.name not in self.trials.upgrades:
+                self.trials.run(code.name, value, code.grid(rows, value), code.decodes)
 
     def begin_backward(self, batch: int) -> Probe | None:
         comet = self.policy.name == "comet"
-        if comet and not self.attached and self.observer is None:
+        if comet and self.optimizer is None and self.observer is None:
             warnings.warn(
                 "Policy 'comet' reads the optimizer's momentum, but no optimizer is attached, so the bounds stay where "
                 "they started. Call comet_graph.attach(net, optimizer) before training.",
@@ -77,6 +79,10 @@ class Manager:
         return Probe(batch, with_layers=comet) if wanted and self.bounds else None
 
     def end_backward(self, probe: Probe | None) -> None:
+        if self.trials is not None:
+            coders = self.trials.choose({name: raw for name, (raw, _) in self.usage.items()})
+            self.bounds.update({name: replace(self.bounds[name], coder=coder) for name, coder in coders.items()})
+            self.refit, self.trials = False, None
         if probe is not None and self.observer is not None:
             self.observer(probe.findings())
             return
@@ -93,22 +99,27 @@ class Manager:
         return self.policy.name in ("noise", "fixed") and self.noise.wants_probe(self.steps)
 
     def _wants_comet(self) -> bool:
-        return self.policy.name == "comet" and self.attached and self.comet.due
+        return self.policy.name == "comet" and self.optimizer is not None and self.comet.due
 
     def attach(self, optimizer: torch.optim.Optimizer, weights: Callable[[], Mapping[str, Tensor]]) -> None:
         if self.policy.name != "comet":
             return
-        self.attached = True
+        for hook in self.hooks:
+            hook.remove()
+        self.optimizer = optimizer
 
         def after_step(*_: Any) -> None:
             if fresh := self.comet.after_step(optimizer, weights(), self.bounds, self.edges):
                 self._update(fresh)
 
-        optimizer.register_step_pre_hook(lambda *_: self.comet.before_step(optimizer, weights()))
-        optimizer.register_step_post_hook(after_step)
+        self.hooks = [
+            optimizer.register_step_pre_hook(lambda *_: self.comet.before_step(optimizer, weights())),
+            optimizer.register_step_post_hook(after_step),
+        ]
 
     def _update(self, fresh: Mapping[str, Bound]) -> None:
         self.bounds.update(fresh)
+        self.refit = True
         predicted = self.noise.predicted(self.bounds)
         for name, (raw, stored) in self.usage.items():
             if name in self.bounds:
@@ -116,20 +127,23 @@ class Manager:
                 moments.append(Moment(self.steps, self.bounds[name].value, raw / max(stored, 1), predicted.get(name)))
                 if len(moments) > _LONGEST_HISTORY:
                     del moments[1:-1:2]
-                if not self.noise.pending or self.policy.name == "comet":
-                    self.unfitted.add(name)
 
     def state(self) -> dict[str, Any]:
-        """Plain lists, dicts and numbers, so that any checkpoint format can hold it."""
+        """Plain lists, dicts and numbers, so that any checkpoint format can hold it.
+
+        Coders and the ratios that they gave are left out: they follow the clock, and are chosen again.
+        """
         return {
             "version": STATE_VERSION,
             "policy": self.policy.name,
             "seed": str(self.seed),
             "forwards": self.forwards,
             "steps": self.steps,
-            "bounds": {name: asdict(bound) for name, bound in self.bounds.items()},
-            "unfitted": sorted(self.unfitted),
-            "history": {name: [list(moment) for moment in moments] for name, moments in self.history.items()},
+            "bounds": {name: [bound.value, bound.relative, bound.below] for name, bound in self.bounds.items()},
+            "history": {
+                name: [[moment.step, moment.bound, moment.predicted_noise] for moment in moments]
+                for name, moments in self.history.items()
+            },
             "noise": self.noise.state(),
             "comet": self.comet.state(),
         }
@@ -142,15 +156,18 @@ class Manager:
                 f"{STATE_VERSION}. Upgrade comet-graph."
             )
         self.seed, self.forwards = int(state["seed"]), state["forwards"]
-        saved = {name: Bound(**bound) for name, bound in state["bounds"].items()}
+        saved = {name: Bound(*bound) for name, bound in state["bounds"].items()}
         if state["policy"] != self.policy.name or saved.keys() != self.bounds.keys():
             return
         for name, bound in saved.items():
             movable = self.policy.name == "comet" or (self.policy.name == "noise" and bound.relative)
-            keep_value = self.edges[name].pinned or not movable
-            self.bounds[name] = replace(self.bounds[name], coder=bound.coder) if keep_value else bound
-        self.steps, self.unfitted = state["steps"], set(state["unfitted"])
-        self.history = {name: [Moment(*moment) for moment in moments] for name, moments in state["history"].items()}
+            if movable and not self.edges[name].pinned:
+                self.bounds[name] = bound
+        self.steps, self.refit = state["steps"], state["steps"] > 0
+        self.history = {
+            name: [Moment(step, bound, None, noise) for step, bound, noise in moments]
+            for name, moments in state["history"].items()
+        }
         self.noise.restore(state["noise"])
         self.comet.restore(state["comet"])
 

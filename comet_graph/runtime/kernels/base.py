@@ -85,6 +85,8 @@ def per_channel(vector: Tensor, like: Tensor) -> Tensor:
 def energy(tensor: Tensor, dims: Sequence[int] | None = None) -> Tensor:
     """The sum of squares, in at least float32."""
     wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    if dims is None:
+        return torch.linalg.vector_norm(wide).square()  # needs no temporary
     return wide.square().sum(dims)
 
 

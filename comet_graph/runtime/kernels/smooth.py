@@ -92,7 +92,8 @@ class LocalResponseNorm(Smooth):
 
     def compute(self, inputs: Inputs) -> Tensor:
         x = inputs[0]
-        return F.local_response_norm(x.float() if x.element_size() < 4 else x, self.size, self.alpha, self.beta, self.k)
+        wide = x.float() if x.element_size() < 4 else x  # the CPU has no narrow kernel
+        return F.local_response_norm(wide, self.size, self.alpha, self.beta, self.k).to(x.dtype)
 
 
 class Norm(Smooth):
