@@ -1,35 +1,18 @@
 """The CUDA kernels against the reference and CPU back ends: in the warp emulator, and on a GPU if there is one."""
 
+# ruff: noqa: F811  (the `device` fixture)
 import math
 
 import codec_cases as cases
 import pytest
 import torch
+from cuda_places import device, emulator  # noqa: F401
 
 from comet_graph import codec
 from comet_graph.codec import Grid, Symbols, backends, cpu, reference
 from comet_graph.codec.packed import Buffer
 
 KERNEL_TYPES = (torch.float32, torch.float16, torch.bfloat16)
-
-
-def emulator(**options):
-    from cuda_emulator import emulated_gpu  # skips the test if something is missing
-
-    return emulated_gpu(**options)
-
-
-@pytest.fixture(params=["emulated", pytest.param("real", marks=pytest.mark.gpu)])
-def device(request):
-    """Where to put tensors so that they reach the CUDA back end."""
-    if request.param == "emulated":
-        with emulator():
-            yield "cpu"
-        return
-    if not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    pytest.importorskip("comet_graph.codec.cuda", reason="needs CuPy", exc_type=ImportError)
-    yield "cuda"
 
 
 def moved(packed, device):
@@ -54,7 +37,7 @@ def assert_agrees(case, coder, device, other):
     with cases.using(other):
         theirs = codec.encode(case.x, case.grid, coder)
         expected = [codec.decode(theirs, **options) for options in case.decodings()]
-    ours = codec.encode(case.x.to(device) if case.x.device.type != device else case.x, case.grid, coder)
+    ours = codec.encode(case.x.to(device), case.grid, coder)
     name = f"{case.name}, {coder}"
     cases.assert_same(codec.decode(ours), expected[0], f"{name}, before its size is known")
     if ours.layout == theirs.layout:  # moving a tensor with gaps may change its order in memory
@@ -111,7 +94,7 @@ def test_slices_of_activations(device, dtype, layout):
 @pytest.mark.parametrize("dtype", KERNEL_TYPES)
 def test_tensors_that_are_not_aligned_to_16_bytes(device, dtype):
     x = values("normal", (4100,), dtype)
-    shifted, expected = x.to(device)[1:], x[1:]
+    shifted, expected = x.to(device)[1:], x[1:].clone()
     restored = codec.decompress(codec.compress(shifted, 0.05))
     assert (restored.cpu().double() - expected.double()).abs().max() <= 0.05
     cases.assert_same(codec.apply_mask(codec.pack_mask(shifted), shifted, out=shifted), expected.relu())

@@ -15,6 +15,7 @@ import weakref
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -74,7 +75,7 @@ class Gpu:
         self.launches, self.finished = [], 0
         self.waits = []  # for each time that the host blocked: how many later launches kept the GPU busy
         self.capturing = False
-        self.pinned = torch.zeros(0)
+        self.pinned = np.zeros(0)
         self.addressed = {}  # tensors whose address was taken
 
     def catch_up(self, count=None):
@@ -89,8 +90,8 @@ class Gpu:
             yield
 
     def pinned_words(self, count):
-        self.pinned = torch.zeros(count, dtype=torch.int64)
-        return self.pinned
+        self.pinned = np.zeros(count, np.int64)
+        return torch.from_numpy(self.pinned)
 
     def data_ptr(self, x):
         address = torch._C.TensorBase.data_ptr(x)
@@ -129,14 +130,14 @@ class Gpu:
         name, entry = self.functions[function]
         order = self.random.sample(range(blocks), blocks) if self.random else range(blocks)
         ranges = self._ranges(ctypes.string_at(ctypes.c_void_p.from_address(parameters).value, entry.job_size))
-        visible = self.pinned.clone()
-        self.pinned.fill_(-1)
+        visible = self.pinned.copy()
+        self.pinned[:] = -1
         fault = build.scheduler().launch(
             *(ctypes.byref(entry), ctypes.c_void_p(parameters), (ctypes.c_int * blocks)(*order), blocks, threads),
             *((ctypes.c_void_p * len(ranges))(*ranges), len(ranges) // 2),
         )
-        writes = [(slot, int(self.pinned[slot])) for slot in (self.pinned != -1).nonzero().flatten().tolist()]
-        self.pinned.copy_(visible)
+        writes = [(slot, self.pinned[slot]) for slot in np.flatnonzero(self.pinned != -1)]
+        self.pinned[:] = visible
         self.launches.append(SimpleNamespace(name=name, stream=self.streams[stream], pinned_writes=writes))
         if fault:
             raise Fault(f"{name}: {fault.decode()}")
@@ -155,6 +156,7 @@ def emulated_gpu(capability=80, shuffle=True):
     gpu = Gpu(capability, shuffle)
     patches = (
         (backends, "backend_for", lambda x: cuda),
+        (backend, "_collectors", {}),
         (device, "driver", gpu),
         (device, "runtime", gpu),
         (device, "compile_source", gpu.compile_source),
@@ -170,9 +172,6 @@ def emulated_gpu(capability=80, shuffle=True):
     with contextlib.ExitStack() as stack:
         for patch in patches:
             stack.enter_context(mock.patch.object(*patch))
-        for cache in (backend._device, backend._collector):
-            cache.cache_clear()
-            stack.callback(cache.cache_clear)
         stack.callback(torch._C._set_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
         torch._C._set_deterministic_algorithms(True)  # fills torch.empty; the public switch imports the compiler
         yield gpu

@@ -1,7 +1,5 @@
 """The functions of `backends.Backend`. Each queues kernels and returns; float64 goes to the reference back end."""
 
-import functools
-
 import torch
 from torch import Tensor
 
@@ -17,6 +15,8 @@ from comet_graph.codec.window import WindowTables
 
 _STRETCH_BYTES = 32 * 16 * VECTORS  # what a warp loads at once
 _STATISTICS_WARPS = 2048  # 4 MiB in flight. It is the same on every GPU, so that the sums are too.
+
+_collectors: dict[torch.device, Collector] = {}
 
 
 def encode(x: Tensor, layout: Layout, grid: Grid, coder: str) -> Buffer:
@@ -109,11 +109,15 @@ def _stretches(x: Tensor) -> int:
     return -(-x.nbytes // _STRETCH_BYTES)
 
 
-@functools.cache
+def release_scratch() -> None:
+    """Give back the scratch of every finished encoding now, instead of during the next call."""
+    for collector in list(_collectors.values()):
+        collector.collect()
+
+
 def _device(place: torch.device) -> Device:
-    return Device(place.index)
+    return _collector(place).device
 
 
-@functools.cache
 def _collector(place: torch.device) -> Collector:
-    return Collector(_device(place), place)
+    return _collectors.get(place) or _collectors.setdefault(place, Collector(Device(place.index), place))

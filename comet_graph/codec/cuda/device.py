@@ -79,5 +79,4 @@ def _primary_context(index: int) -> int:
         runtime.free(0)  # the customary way to make the runtime bind its context
         return driver.ctxGetCurrent()
     finally:
-        if previous:
-            driver.ctxSetCurrent(previous)
+        driver.ctxSetCurrent(previous)

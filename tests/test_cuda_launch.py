@@ -1,0 +1,163 @@
+"""The CUDA back end's host side, in the emulator: late sizes, streams, threads, and indices past 32 bits."""
+
+import copy
+import inspect
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import codec_cases as cases
+import pytest
+import torch
+from cuda_emulator import CONTEXT, Gpu, Stream, cuda, emulated_gpu
+
+from comet_graph import codec
+from comet_graph.codec import Grid, reference
+from comet_graph.codec.layout import layout_of
+from comet_graph.codec.packed import Buffer
+from comet_graph.errors import CometError
+
+X = torch.randn(4096, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture
+def gpu():
+    with emulated_gpu() as gpu:
+        yield gpu
+
+
+def allocated(packed):
+    return packed.buffer.data.untyped_storage().nbytes()
+
+
+def assert_holds(packed, x=X):
+    assert (codec.decompress(packed) - x).abs().max() <= 0.1
+
+
+def test_nothing_waits_until_a_size_is_asked_for(gpu):
+    packed = codec.compress(X, 0.1)
+    assert_holds(packed)
+    codec.statistics(X)
+    codec.apply_mask(codec.pack_mask(X), X)
+    assert not gpu.waits and allocated(packed) > X.nbytes
+    assert packed.nbytes == allocated(packed) < X.nbytes / 4
+    assert len(gpu.waits) == 1
+    assert_holds(packed)
+
+
+@pytest.mark.parametrize("later", [lambda packed: codec.compress(X, 0.1), codec.decompress])
+def test_a_later_call_gives_finished_scratch_back(gpu, later):
+    packed = codec.compress(X, 0.1)
+    gpu.catch_up()
+    later(packed)
+    assert allocated(packed) < X.nbytes / 4 and not gpu.waits
+    assert_holds(packed)
+
+
+def test_release_scratch(gpu):
+    cuda.release_scratch()  # before any launch
+    packed = codec.compress(X, 0.1)
+    gpu.catch_up()
+    cuda.release_scratch()
+    assert allocated(packed) < X.nbytes / 4
+
+
+def test_scratch_stays_bounded_when_the_host_runs_ahead(gpu, monkeypatch):
+    monkeypatch.setattr(cuda.scratch, "BACKLOG_BYTES", 2 * X.nbytes)
+    held = []
+    for number in range(10):
+        held.append(codec.compress(X * number, 0.1))
+        assert sum(allocated(packed) > X.nbytes for packed in held) <= 2
+    assert gpu.waits and min(gpu.waits) >= 1, "the GPU must have newer work whenever the host waits"
+    for number, packed in enumerate(held):
+        assert_holds(packed, X * number)
+
+
+def test_more_tensors_than_slots(gpu, monkeypatch):
+    monkeypatch.setattr(cuda.scratch, "SLOTS", 3)
+    inputs = [X[: 400 * number] for number in range(1, 11)]
+    held = [codec.compress(x, 0.1) for x in inputs]
+    with cases.using(reference):
+        assert [packed.nbytes for packed in held[::-1]] == [codec.compress(x, 0.1).nbytes for x in inputs[::-1]]
+
+
+def test_dropping_a_packed_tensor_frees_its_scratch(gpu):
+    packed = codec.compress(X, 0.1)
+    storage = weakref.ref(packed.buffer.data.untyped_storage())
+    del packed
+    assert storage() is None
+    assert codec.compress(X, 0.1).nbytes < X.nbytes / 4
+
+
+def test_running_out_of_memory_loses_nothing(gpu, monkeypatch):
+    packed = codec.compress(X, 0.1)
+
+    def no_room(x):
+        raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(torch.Tensor, "clone", no_room)
+        packed.buffer.settle()
+    assert packed.nbytes < X.nbytes / 4
+    assert_holds(packed)
+
+
+def test_a_copy_is_settled_and_independent(gpu):
+    twin = copy.deepcopy(codec.compress(X, 0.1))
+    assert type(twin.buffer) is Buffer and allocated(twin) < X.nbytes / 4
+    assert_holds(twin)
+
+
+def test_reading_on_another_stream(gpu, monkeypatch):
+    home, other, events = gpu.current_stream, Stream(gpu), []
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda x, stream: events.append(("guarded for", stream)))
+    monkeypatch.setattr(torch.Tensor, "clone", lambda x: events.append(("copied on", gpu.current_stream)) or x + 0)
+    packed = codec.compress(X, 0.1)
+    gpu.catch_up()
+    with gpu.on(other):
+        assert_holds(packed)
+    assert [launch.stream for launch in gpu.launches] == [home, other]
+    assert events == [("copied on", home), ("guarded for", other)] and other.waited_for == [home]
+
+
+@pytest.mark.parametrize("context", [0, CONTEXT + 1], ids=["none", "another GPU's"])
+def test_launching_from_a_thread_with_a_different_context(gpu, context):
+    packed = codec.compress(X, 0.1)
+
+    def decode():
+        gpu.ctxSetCurrent(context)
+        assert_holds(packed)
+        return gpu.ctxGetCurrent()
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(decode).result() == context
+
+
+def test_graph_capture_is_refused(gpu):
+    gpu.capturing = True
+    with pytest.raises(CometError, match="CUDA graph"):
+        codec.compress(X, 0.1)
+
+
+def test_the_stand_in_driver_has_cupys_signatures():
+    from cupy.cuda import driver, runtime
+
+    names = ("launchKernel", "moduleLoadData", "moduleGetFunction", "ctxGetCurrent", "ctxSetCurrent")
+    for real in (*(getattr(driver, name) for name in names), runtime.setDevice, runtime.free):
+        declared = real.__doc__.split("(")[1].split(")")[0]  # Cython puts the signature first
+        ours = inspect.signature(getattr(Gpu, real.__name__)).parameters
+        assert len(ours) - 1 == (declared.count(",") + 1 if declared else 0), real.__doc__
+
+
+@pytest.mark.parametrize("strides", [(1536, 1, 192, 24), (1536, 64, 8, 1)], ids=["channels-last", "contiguous"])
+def test_decoding_past_element_four_billion(strides):
+    """Every entry of the directory points at one chunk, so that the tensor is huge but its bytes are not."""
+    shape = torch.Size((2**32 // 1536 + 4, 24, 8, 8))
+    grid, layout = Grid(torch.linspace(0.1, 1, 24), seed=3), layout_of(shape, strides, True)
+    with cases.using(reference):
+        chunk = codec.compress(X[:1024], 0.1).buffer.data[4:]
+        directory = torch.full((layout.chunks,), layout.chunks, dtype=torch.int32).view(torch.uint8)
+        packed = codec.Packed(Buffer(torch.cat([directory, chunk])), layout, torch.float16, grid, "blocks")
+        rows = (shape[0] - 6, shape[0])
+        expected = codec.decode(packed, rows)
+    with emulated_gpu():
+        cases.assert_same(codec.decode(packed, rows), expected)
