@@ -4,10 +4,10 @@ BIN := .venv/bin
 # Compiling every module of torch up front takes longer than compiling the few that get imported.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu
 
 demo: .venv/installed
-	$(BIN)/comet-graph demo
+	$(BIN)/python -m comet_graph.demo
 
 test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile --durations 10
@@ -16,6 +16,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The checks and benchmarks that need a CUDA device.
+gpu: .venv/installed-dev
+	$(BIN)/python benchmarks/gpu.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -33,8 +33,9 @@ class Display:
         self._console.print(text)
 
     def advance(self, step: int, values: Record, logged: bool) -> None:
+        speed = values["samples_per_second"]
         text = (
-            f"loss {values['loss']:.4g}  {values['samples_per_second']:,.0f} samples/s  "
+            f"loss {values['loss']:.4g}  {speed:,.{1 if speed < 100 else 0}f} samples/s  "
             f"memory {values['memory_bytes'] / 2**20:,.0f} MiB"
         )
         self._bar.update(self._task, completed=step, description=text)

@@ -1,0 +1,4 @@
+from comet_graph.demo import run
+
+if __name__ == "__main__":
+    run()
