@@ -79,7 +79,8 @@ def test_v1_layers_with_their_multipliers_and_sharing(tmp_path):
     text = """input: "data" input_shape { dim: [1, 3] }
     layers { name: "a" type: INNER_PRODUCT bottom: "data" top: "a" param: "w" blobs_lr: [3, 0] weight_decay: 2
              inner_product_param { num_output: 3 } }
-    layers { name: "b" type: INNER_PRODUCT bottom: "a" top: "b" param: "w" inner_product_param { num_output: 3 } }"""
+    layers { name: "b" type: INNER_PRODUCT bottom: "a" top: "b" param: "w" inner_product_param { num_output: 3 } }
+    layers { name: "loss" type: EUCLIDEAN_LOSS bottom: "b" bottom: "data" }"""
     w = W[:, :3]
     model = read_text(tmp_path, text, weights=weights_file(tmp_path, 1, a=[w, B], b=[w, -B]))
     np.testing.assert_allclose(run(model, X[:, :3])[0], (X[:, :3] @ w.T + B) @ w.T - B, atol=1e-5)
@@ -89,11 +90,25 @@ def test_v1_layers_with_their_multipliers_and_sharing(tmp_path):
     assert (found.lr_mult, found.decay_mult) == ({"a.weight": 3}, {"a.weight": 2})
 
 
+def test_lr_mult_0_freezes_only_in_a_net_that_is_meant_for_training(tmp_path):
+    text = source([1, 4]) + linear("fc", fields="param { lr_mult: 0 }")
+    with pytest.warns(CometWarning, match="despite lr_mult 0.*: fc"):
+        assert annotations.role(read_text(tmp_path, text).graph.initializers["fc.weight"]) == Role.PARAMETER
+    model = read_text(tmp_path, text, solver=write(tmp_path, "base_lr: 1", "solver.prototxt"))
+    assert annotations.role(model.graph.initializers["fc.weight"]) == Role.FROZEN
+
+
 def test_a_shared_parameter_is_found_under_its_other_layer(tmp_path):
     shared = 'param { name: "w" } param { name: "b" }'
     text = source([1, 4]) + linear("left", fields=shared) + linear("right", fields=shared)
     model = read_text(tmp_path, text, weights=weights_file(tmp_path, left=[W, B]), outputs=["right"])
     np.testing.assert_allclose(run(model, X)[0], X @ W.T + B, atol=1e-5)
+
+
+def test_a_layer_without_a_name_finds_its_weights(tmp_path):
+    text = source([1, 4]) + linear("fc").replace('name: "fc"', "")
+    model = read_text(tmp_path, text, weights=weights_file(tmp_path, **{"": [W, B]}))
+    assert np.array_equal(array(model, "fc.weight"), W)
 
 
 def test_weights_spelled_out_in_the_prototxt(tmp_path):

@@ -41,6 +41,7 @@ class Conversion:
     graph: GraphBuilder
     weights: Weights
     reinit: bool
+    is_for_training: bool  # the net has a loss or a solver; otherwise it is a deploy file
     file_batches: list[int]  # the sizes that a layer may have written in place of "the batch"; none if it is fixed
     recipe: Recipe = field(default_factory=Recipe)
     notes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # each warning's layers
@@ -140,7 +141,7 @@ class Step:
         if shared := self.shared(index, shape):
             return shared
         self.reserve(shape)
-        lr_mult, decay_mult = self._multiplier(index, "lr_mult"), self._multiplier(index, "decay_mult")
+        lr_mult, decay_mult = self._lr_mult(index), self._multiplier(index, "decay_mult")
         array = None if conversion.reinit and lr_mult else self.trained(index, shape)
         role, reason = (Role.PARAMETER, "a Caffe layer's weights") if lr_mult else (Role.FROZEN, "its lr_mult is 0")
         value = self.store(index, suffix, initial() if array is None else array, role, reason)
@@ -195,6 +196,14 @@ class Step:
         node = output.producer()
         assert node is not None
         annotations.set_frozen_statistics(node)
+
+    def _lr_mult(self, index: int) -> float:
+        """A deploy file's zeros are left over from some last stage of fine-tuning, except in fixed upsampling."""
+        lr_mult = self._multiplier(index, "lr_mult")
+        if lr_mult or self.conversion.is_for_training or self.layer.type == "Deconvolution":
+            return lr_mult
+        self.note("This net has no loss or solver, so these layers train despite lr_mult 0, unless you --freeze them")
+        return 1.0
 
     def _multiplier(self, index: int, name: str) -> float:
         specs = [param_spec(*use) for use in self.conversion.weights.sharers(self.layer, index)]

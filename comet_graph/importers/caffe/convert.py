@@ -26,6 +26,7 @@ class Job:
     outputs: list[Write]
     weights: Weights
     reinit: bool
+    is_for_training: bool
 
 
 def convert(job: Job) -> Conversion:
@@ -50,7 +51,7 @@ class _Converter:
     def __init__(self, job: Job, file_batches: list[int]) -> None:
         self.job, self.wiring = job, job.wiring
         self.graph = GraphBuilder(job.name, PRODUCER)
-        self.conversion = Conversion(self.graph, job.weights, job.reinit, file_batches)
+        self.conversion = Conversion(self.graph, job.weights, job.reinit, job.is_for_training, file_batches)
         self.needed = self.wiring.needed(job.outputs)
         self.values: dict[Write, ir.Value] = {}
         self.names: dict[Write, str] = {}

@@ -49,7 +49,8 @@ def read(
     paths = [Path(weights)] if weights is not None else solver_file.weights() if solver_file else []
     trained = Weights(paths, wiring.layers)
     _check_weights_belong(net, trained)
-    conversion = convert.convert(convert.Job(net.name, wiring, shapes, chosen, trained, reinit))
+    is_for_training = bool(solver_file or losses.terms(wiring))
+    conversion = convert.convert(convert.Job(net.name, wiring, shapes, chosen, trained, reinit, is_for_training))
 
     model = conversion.graph.model
     names = {write: str(value.name) for write, value in zip(chosen, model.graph.outputs, strict=True)}
@@ -151,7 +152,7 @@ def _input_shapes(
 
 
 def _check_weights_belong(net: Net, weights: Weights) -> None:
-    if weights.stored and weights.stored.keys().isdisjoint(layer.name for layer in net.layers):
+    if weights.stored and weights.stored.keys().isdisjoint(layer.spec.name for layer in net.layers):
         raise CometError(
             f"{weights.source} has weights for none of the layers in {net.block.path}: "
             f"its layers are {_some(list(weights.stored))}. Give the .caffemodel that belongs to this net."

@@ -37,7 +37,7 @@ class Weights:
         arrays = self._arrays(layer)
         if arrays and len(arrays) != count:
             raise layer.error(f"it takes {count} array(s), but {self._origin(layer)} has {len(arrays)}. {_NEW_LAYER}")
-        if layer.name in self.stored and self._readers.setdefault(layer.name, layer) is not layer:
+        if layer.spec.name in self.stored and self._readers.setdefault(layer.spec.name, layer) is not layer:
             raise layer.error(f"an earlier layer has the same name, so {self.source} can't hold the weights of both.")
 
     def find(self, layer: Layer, index: int, shape: Shape) -> np.ndarray | None:
@@ -54,10 +54,11 @@ class Weights:
         return None
 
     def _arrays(self, layer: Layer) -> list[np.ndarray]:
-        return self.stored.get(layer.name) or [caffemodel.written_array(b, layer.place) for b in layer.spec.blobs]
+        stored = self.stored.get(layer.spec.name)
+        return stored or [caffemodel.written_array(blob, layer.place) for blob in layer.spec.blobs]
 
     def _origin(self, layer: Layer) -> str:
-        return self.source if layer.name in self.stored else "its blobs field"
+        return self.source if layer.spec.name in self.stored else "its blobs field"
 
 
 def _fits(stored: Shape, shape: Shape) -> bool:
