@@ -66,6 +66,7 @@ class Collector:
         self._events = [torch.cuda.Event() for _ in range(SLOTS)]
         self._next_slot = 0
         self._outstanding: collections.deque[_Outstanding] = collections.deque()
+        self._outstanding_bytes = 0
         self._lock = threading.Lock()  # backward decodes in autograd's threads
 
     def fill(self, scratch_bytes: int, launch: Callable[[int, int, int], None]) -> LateBuffer:
@@ -84,10 +85,10 @@ class Collector:
             launch(buffer.data.data_ptr(), self._progress.data_ptr() + 8 * slot, self._sizes.data_ptr() + 8 * slot)
             self._events[slot].record(buffer.stream)
             self._next_slot = (slot + 1) % SLOTS
-            backlog = sum(entry.scratch_bytes for entry in self._outstanding)
             self._outstanding.append(_Outstanding(weakref.ref(buffer), slot, scratch_bytes))
-            while backlog > BACKLOG_BYTES:
-                backlog -= self._finish_oldest()
+            self._outstanding_bytes += scratch_bytes
+            while self._outstanding_bytes - scratch_bytes > BACKLOG_BYTES:
+                self._finish_oldest()
         return buffer
 
     def collect(self) -> None:
@@ -102,20 +103,19 @@ class Collector:
             while not buffer.settled:
                 self._finish_oldest()
 
-    def _finish_oldest(self) -> int:
-        """Returns the bytes of scratch that are no longer outstanding."""
+    def _finish_oldest(self) -> None:
         reference, slot, scratch_bytes = self._outstanding[0]
         self._events[slot].synchronize()
         if (buffer := reference()) is not None:
-            used = buffer.data[: self._size_values[slot]]
+            used = buffer.data[: self._size_values.item(slot)]
             if self.device.stream() is buffer.stream:
                 buffer.data = used.clone()
             else:  # the allocator reuses the scratch in its own stream's order, so the copy must be in that order
                 with torch.cuda.stream(buffer.stream):
                     buffer.data = used.clone()
             buffer.settled = True
+        self._outstanding_bytes -= scratch_bytes
         self._outstanding.popleft()  # last, so that running out of memory above loses nothing
-        return scratch_bytes
 
 
 def _pinned_words(count: int) -> Tensor:
