@@ -96,6 +96,7 @@ BROKEN = [
     (IMAGE + pool("kernel_size: 2") + layer("Eltwise", "e", "data p"), r"\[1, 4, 8, 8\] and \[1, 4, 7, 7\]"),
     (IMAGE + layer("Reshape", "r", fields="reshape_param { shape { dim: [0, 7, -1] } }"), "cannot be reshaped"),
     (IMAGE + linear("a", fields='param { name: "w" }') + linear("b", "a", fields='param { name: "w" }'), "shared"),
+    (IMAGE + layer("LRN", "n", fields="lrn_param { beta: 0 }"), "must be positive"),
     (source([1, 0]) + layer("ReLU", "r"), r"\[1, 0\] is no shape"),
 ]
 

@@ -81,6 +81,8 @@ def lrn(step: Step) -> ir.Value:
     if len(step.shape()) != 4:
         raise step.misfit(f"its bottom has shape {describe(step.shape())}, but it needs four axes. Add a Reshape.")
     if schema.choice(settings, "norm_region") == "ACROSS_CHANNELS":
+        if np.float32(min(settings.alpha, settings.beta)) <= 0:  # onnxruntime refuses these
+            raise step.layer.error("alpha and beta must be positive. Correct them, or remove the layer.")
         return step.node("LRN", [x], size=size, alpha=settings.alpha, beta=settings.beta, bias=settings.k)
     squares = step.node("Mul", [x, x])
     mean = step.node("AveragePool", [squares], kernel_shape=[size] * 2, pads=[size // 2] * 4, count_include_pad=1)
