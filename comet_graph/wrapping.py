@@ -132,10 +132,7 @@ class Wrapped(nn.Module):
             if known == key:
                 free |= earlier.sizes.differences(call.tensors) | set(earlier.sizes.axes)
         variant = make_variant(self._module, call, free, self._settings, f"trace{len(self._variants)}")
-        if (
-            self._variants
-            and (optimizer := vars(manager_of(self._variants[0][1].network)).get("optimizer")) is not None
-        ):
+        if self._variants and (optimizer := manager_of(self._variants[0][1].network).optimizer) is not None:
             manager_of(variant.network).attach(optimizer, variant.network.tensors)
         self._variants.append((key, variant))
         self._traces[variant.name] = variant.network

@@ -1,5 +1,6 @@
 """Give the weights fresh values, drawn from torch's generator, so that training starts from scratch."""
 
+import collections
 import math
 
 import numpy as np
@@ -7,7 +8,7 @@ import onnx_ir as ir
 import torch
 
 from comet_graph.annotations import Role, role
-from comet_graph.passes.editing import LAYOUT, array_of, operand, set_array
+from comet_graph.passes.editing import LAYOUT, array_of, nodes_of, operand, set_array
 from comet_graph.passes.tracing import Trace
 from comet_graph.passes.weight_uses import LINEAR, NORMS, RECURRENT, Kind, Use, WeightUses
 
@@ -18,7 +19,7 @@ _EMBEDDING_STD = 0.02
 
 def reinitialize(graph: ir.Graph, trace: Trace) -> None:
     uses = WeightUses(graph)
-    branches = {n for n in graph if n.op_type in LINEAR and any(_is_residual(r, uses) for r in _readers(n, uses))}
+    branches = _residual_branches(graph, uses)
     for value in graph.initializers.values():
         array, found = array_of(value), uses.of(value)
         if array is None or not found or role(value) == Role.CONSTANT:
@@ -48,6 +49,16 @@ def _other_than_weight(array: np.ndarray, use: Use) -> np.ndarray:
     if use.node.op_type in ("Add", "Sub") and sum(n > 1 for n in array.shape) <= 1:
         return np.zeros(array.shape)
     return normal(array.shape, _EMBEDDING_STD)
+
+
+def _residual_branches(graph: ir.Graph, uses: WeightUses) -> set[ir.Node]:
+    """The layers whose output is only added to a shortcut that has no layer of its own."""
+    feeding = collections.defaultdict(list)
+    for node in nodes_of(graph, *LINEAR):
+        readers = _readers(node, uses)
+        if len(readers) == 1 and _is_residual(readers[0], uses):
+            feeding[readers[0]].append(node)
+    return {layers[0] for layers in feeding.values() if len(layers) == 1}
 
 
 def _is_residual(node: ir.Node, uses: WeightUses) -> bool:

@@ -45,7 +45,7 @@ def replace_classifier(tracer: Tracer, shapes: Shapes, classes: int) -> None:
         raise CometError(f"--classes must be a positive whole number, not {classes!r}.")
     graph = tracer.graph
     trace, data = tracer.run(shapes), data_values(graph)
-    found = list(filter(None, (_find_head(output, data) for output in graph.outputs)))
+    found = [each for output in graph.outputs for each in _find_heads(output, data, [])]
     if not found:
         names = [value.name for value in graph.outputs]
         raise CometError(f"--classes found no last linear layer or convolution behind {names}. {_BY_HAND}")
@@ -62,14 +62,22 @@ def replace_classifier(tracer: Tracer, shapes: Shapes, classes: int) -> None:
         raise CometError(f"--classes cannot resize what follows the classifier: {error}. {_BY_HAND}") from error
 
 
-def _find_head(value: ir.Value, data: set[ir.Value]) -> _Head | None:
-    tail = []
+def _find_heads(value: ir.Value, data: set[ir.Value], tail: list[ir.Node], may_fork: bool = True) -> list[_Head]:
+    """Several where the output is the sum of classifiers, as in segmentation nets that score two resolutions."""
     while node := made_by(value, *_AFTER_THE_LAYER):
         flowing = [v for v in node.inputs if v is not None and v in data]
+        tail = [*tail, node]
         if len(flowing) != 1:
-            return None
-        tail.append(node)
+            if node.op_type != "Add" or not may_fork:
+                return []
+            parts = [_find_heads(part, data, tail, may_fork=False) for part in flowing]
+            return [head for part in parts for head in part] if all(parts) else []
         value = flowing[0]
+    head = _head_at(value, tail)
+    return [] if head is None else [head]
+
+
+def _head_at(value: ir.Value, tail: list[ir.Node]) -> _Head | None:
     layer = made_by(value, *_LAYERS)
     if layer is None or layer.attributes.get_int("group", 1) != 1:
         return None

@@ -28,6 +28,18 @@ def test_weights_train_wherever_they_sit():
     assert cases.parameters(model) == {*weights, "inline"}
 
 
+def test_constants_in_a_pytorch_export():
+    text = """g (float[1,2,2] x) => (float[1,2,2] y) {
+        val_1 = Constant<value=float[2,1,2] {0.25, 0.75, 0.25, 0.75}>()  blurred = Conv<group=2, pads=[0,1]>(x, val_1)
+        val_2 = Constant<value=float[2] {0.3, 0.1}>()  shifted = Add(blurred, val_2)
+        val_3 = Constant<value=float[2,2] {0.3, 0.1, 0.7, 0.2}>()  p = MatMul(shifted, val_3)  y = Add(p, fc__bias)
+    }"""
+    assert cases.parameters(cases.prepared(cases.parse(text, producer="pytorch", fc__bias=(2,)))) == {
+        "val_3",
+        "fc.bias",
+    }
+
+
 def test_a_single_output_keeps_its_bias():
     model = cases.prepared(graph("p = MatMul(x, w) q = Add(p, b) y = Mul(q, k)", w=(4, 1), b=(1,), k=(1,)))
     assert cases.parameters(model) == {"w", "b"}
@@ -117,9 +129,11 @@ def test_classes():
 
 def test_classes_of_a_segmenter_with_an_auxiliary_head():
     text = """g (float[1,2,4,4] x) => (float[1,4,8,8] y, float[1,4,4,4] aux) {
-        c = Conv(x, w, b)  y = Resize(c, , , sizes)  aux = Conv(x, v)
+        c = Conv(x, w, b)  d = Conv(x, u)  sum = Add(c, d)  y = Resize(sum, , , sizes)  aux = Conv(x, v)
     }"""
-    model = cases.prepared(cases.parse(text, w=(4, 2, 1, 1), b=(4,), v=(4, 2, 1, 1), sizes=[1, 4, 8, 8]), classes=3)
+    model = cases.prepared(
+        cases.parse(text, w=(4, 2, 1, 1), b=(4,), u=(4, 2, 1, 1), v=(4, 2, 1, 1), sizes=[1, 4, 8, 8]), classes=3
+    )
     assert [y.shape for y in cases.run(model, cases.random(2, 2, 4, 4))] == [(2, 3, 8, 8), (2, 3, 4, 4)]
 
 

@@ -3,7 +3,10 @@
 import copy
 import io
 import random
+import sys
 
+import onnx
+import onnx_cases as cases
 import pytest
 import torch
 from torch import nn
@@ -58,7 +61,7 @@ class Small(nn.Module):
 
     def forward(self, x, gain=1.0):
         x = self.first(self.held(self.stem(x)).relu())
-        x = self.second(self.norm(x).relu()).tanh()
+        x = self.norm(self.second(self.norm(x).relu())).tanh()
         return {"logits": gain * self.head(x.mean((2, 3))), "map": x}
 
 
@@ -106,6 +109,23 @@ def test_modes_arguments_and_sizes_may_change(small):
     assert_same_step(net, plain, torch.randn(4, 3, 20, 24), gain=2.0)
     assert len(net._traces) == 3
     assert_compresses(net, torch.randn(16, 3, 20, 24), gain=2.0)
+
+
+def test_export_onnx(small, tmp_path):
+    net, x = small[0], torch.randn(3, 3, 16, 16)
+    comet_graph.export_onnx(net, tmp_path / "net.onnx")
+    got = cases.run(onnx.load(tmp_path / "net.onnx"), x.numpy())[0]
+    torch.testing.assert_close(torch.tensor(got), copy.deepcopy(small[1]).eval()(x)["logits"], atol=1e-5, rtol=1e-4)
+
+
+def test_distributed_data_parallel(small, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        parallel = nn.parallel.DistributedDataParallel(copy.deepcopy(small[0]), find_unused_parameters=True)
+        assert_compresses(parallel, torch.randn(16, 3, 16, 16))
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_autocast(small):

@@ -27,13 +27,13 @@ from comet_graph.passes.editing import (
     Before,
     add_initializer,
     array_of,
-    made_by,
     nodes_of,
     operand,
     optional_operand,
     prune,
     replace,
 )
+from comet_graph.passes.lift_constants import lift_constants
 
 Axes = Collection[tuple[int, int]]  # (which input tensor, which of its axes)
 _PREFIX = "module."
@@ -93,6 +93,7 @@ def trace_module(module: nn.Module, call: Call, trial: Trial, free: Axes) -> Tra
     model.graph.metadata_props.clear()
     origin.set_source(model, type(module).__name__)
     _name_values(model.graph, call, len(trial.outputs))
+    lift_constants(model)
     _set_roles(model.graph, module)
     _fix_modes(model.graph, trial)
     return Traced(model, _sizes(program, call), _spare_padding_rows(model.graph, module))
@@ -217,13 +218,12 @@ def _fix_modes(graph: ir.Graph, trial: Trial) -> None:
             replace(node.outputs[0], operand(node, 0))
     prune(graph)
     if trial.is_random and not nodes_of(graph, "Dropout", *RANDOM):
-        raise CometError("the exporter loses its dropout. Apply nn.Dropout between the layers instead.")
+        raise CometError("the exporter loses its randomness. Use nn.Dropout for it, or wrap the parts around it.")
 
 
 def _is_on(mode: ir.Value | None) -> bool:
     """Attention's dropout comes without a mode, and only when it is on."""
-    constant = made_by(mode, "Constant")
-    array = array_of(mode) if constant is None else next(iter(constant.attributes.values())).value.numpy()
+    array = array_of(mode)
     return array is None or bool(array)
 
 
