@@ -17,6 +17,7 @@ from comet_graph.reports import measure
 from comet_graph.reports.child import call_in_child
 from comet_graph.reports.largest_batch import largest_batch
 from comet_graph.reports.meters import PageMeter
+from comet_graph.reports.plain import Plain
 from comet_graph.reports.samples import workload_for
 from comet_graph.reports.workload import Workload
 from comet_graph.sizes import parse_size
@@ -111,9 +112,14 @@ def test_bench_refusals(cli, in_process, words, complaint):
     assert complaint in cli("bench", residual("m.onnx"), *words, code=1)
 
 
+def test_autocast_lowers_what_plain_pytorch_holds(net, in_process):
+    full, half = (measure.measure_memory(Plain(net), Workload(net, autocast=low), 8) for low in (None, torch.bfloat16))
+    assert 0.5 < half.held_bytes / full.held_bytes < 0.8  # pooling indices stay as they are
+
+
 def test_samples_keep_their_labels(net, tmp_path):
     np.savez(tmp_path / "d.npz", x=np.arange(5.0)[:, None, None, None] * np.ones((3, 16, 16)), y=np.arange(5))
-    (x,), (y,) = workload_for(net, tmp_path / "d.npz", 5).batch(7, 1)
+    (x,), (y,), _ = workload_for(net, tmp_path / "d.npz", 5).batch(7, 1)
     assert x.shape == (7, 3, 16, 16)
     assert x[:, 0, 0, 0].argsort(stable=True).tolist() == y.argsort(stable=True).tolist()
 
@@ -128,5 +134,5 @@ def test_loose_images_get_random_targets(net, tmp_path):
 
 def test_random_tokens_cover_their_table(tmp_path):
     model = parse("g (int64[N,64] ids) => (float[N,64,4] y) { y = Gather (table, ids) }", table=(9, 4))
-    (ids,), _ = Workload(comet_graph.rewrite(saved(model, Path(tmp_path, "m.onnx")))).batch(4)
+    (ids,) = Workload(comet_graph.rewrite(saved(model, Path(tmp_path, "m.onnx")))).batch(4).inputs
     assert ids.unique().tolist() == list(range(9))

@@ -8,6 +8,7 @@ import click
 from comet_graph.cli.options import model_options, open_model
 from comet_graph.cli.reporting import data_option, device_option, json_option, show, show_json, tell
 from comet_graph.sizes import parse_size
+from comet_graph.training.settings import PRECISIONS
 
 _DEFAULT_BATCH = 32
 _BATCHES_READ = 4  # from --data; further steps see them again
@@ -18,6 +19,7 @@ _BATCHES_READ = 4  # from --data; further steps see them again
 @model_options
 @data_option
 @device_option
+@click.option("--precision", type=click.Choice(PRECISIONS), help="Autocast's type. Default: float32.")
 @click.option(
     "--contender",
     "contenders",
@@ -43,6 +45,7 @@ def command(
     model: str,
     data: Path | None,
     device: str | None,
+    precision: str | None,
     contenders: tuple[str, ...],
     steps: int,
     memory_cap: str | None,
@@ -58,6 +61,8 @@ def command(
         raise click.UsageError("--memory-cap is for the search that --no-search turns off. Drop one of them.")
     cap = None if memory_cap is None else parse_size(memory_cap)
 
+    import torch
+
     from comet_graph.api import settings_of
     from comet_graph.reports.bench import bench, bench_lines
     from comet_graph.reports.samples import workload_for
@@ -68,7 +73,8 @@ def command(
         options["batch"] = _DEFAULT_BATCH  # or the plan would be for the largest batch that fits
     net = open_model(model, **options)
     batch = choose_batch(net, options["batch"], settings_of(net).batch or _DEFAULT_BATCH)
-    work = workload_for(net, data, _BATCHES_READ * batch)
+    autocast = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(precision or "float32")
+    work = workload_for(net, data, _BATCHES_READ * batch, autocast)
     results = {"model": model} | bench(
         net, work, batch, place, contenders=contenders, steps=steps, search=not no_search, cap=cap, tell=tell
     )

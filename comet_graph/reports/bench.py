@@ -62,6 +62,7 @@ def bench(
         "hardware": hardware(device),
         "torch": str(torch.__version__),
         "data": work.description,
+        "precision": str(work.autocast or torch.float32).removeprefix("torch."),
         "steps": steps,
         "memory_cap": cap if search else None,
         "contenders": rows,
@@ -99,7 +100,8 @@ def bench_lines(results: Mapping[str, Any]) -> list[str]:
     plain = rows.get("plain", {})
     header = ("", "held", "less", "peak", "less", "step", "time", "largest")
     lines = paragraph(
-        f"Batch {results['batch']} of {results['data']}, policy {results['policy']}, on {results['hardware']}"
+        f"Batch {results['batch']} of {results['data']}, policy {results['policy']}, {results['precision']}, "
+        f"on {results['hardware']}"
     )
     lines += ["", *table(header, [_cells(name, row, plain) for name, row in rows.items()]), ""]
     notes = ["Held and peak are above weights, gradients and the input. Ratios are to plain PyTorch."]

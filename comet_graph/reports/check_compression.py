@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 import comet_graph
-from comet_graph import codec
+from comet_graph import api, codec
+from comet_graph.plan import present
 from comet_graph.reports.measure import warm_up
 from comet_graph.reports.workload import ZERO_GRADIENT, Workload, gradients, squared_norm, step, variances
 from comet_graph.runtime.bounds.findings import UPSTREAM, Findings
@@ -19,8 +20,9 @@ from comet_graph.runtime.slices import Rows
 from comet_graph.runtime.sources import Coded
 
 CHECKED_STEPS = 3
-SURPRISE = 3  # a gradient fails when its error is this many times the prediction,
+SURPRISE = 3  # a gradient's error is unpredicted when it is this many times the prediction,
 NOTICEABLE = 0.1  # and also this share of the gradient itself
+HARMFUL_SHARE = 0.5  # the noise share at which an unpredicted error fails
 _ROUNDING = 1e-6  # of a bound, which is itself a float32
 
 
@@ -48,10 +50,11 @@ class WeightCheck:
     predicted_with_upstream: float  # adds all that any operator passes upstream, so it is an upper estimate
     measured: float
     noise_share: float
+    as_predicted: bool
 
     @property
     def passed(self) -> bool:
-        return self.measured <= max(SURPRISE * self.predicted_with_upstream, NOTICEABLE)
+        return self.as_predicted or self.noise_share <= HARMFUL_SHARE
 
 
 class _Watcher:
@@ -115,7 +118,9 @@ def check_compression(
     for edge in comet_graph.report(net).edges:
         if (check := watcher.edges.get(edge.name)) and edge.bound is not None:
             check.bound, check.relative_to, check.ratio = edge.bound, str(edge.relative_to), edge.ratio
-    return list(watcher.edges.values()), _weight_checks(exact, errors, watcher.predicted)
+    uses = dict.fromkeys(str(value.name) for node in api.source_graph(net).graph for value in present(node.inputs))
+    in_forward_order = {name: errors[name] for name in (*uses, *errors) if name in errors}
+    return list(watcher.edges.values()), _weight_checks(exact, in_forward_order, watcher.predicted)
 
 
 def _weight_checks(
@@ -127,6 +132,7 @@ def _weight_checks(
     checks = []
     for name, error in errors.items():
         own, measured = predicted[name] / (sizes[name] + floor), error / (sizes[name] + floor)
-        share = error / len(exact) / spread[name]
-        checks.append(WeightCheck(name, math.sqrt(own), math.sqrt(own + upstream), math.sqrt(measured), share))
+        own, ceiling, measured = map(math.sqrt, (own, own + upstream, measured))
+        as_predicted = measured <= max(SURPRISE * ceiling, NOTICEABLE)
+        checks.append(WeightCheck(name, own, ceiling, measured, error / len(exact) / spread[name], as_predicted))
     return checks

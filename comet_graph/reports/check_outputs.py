@@ -79,7 +79,7 @@ def check_exact_gradients(net: Network, batch: Batch) -> Difference:
     with comet_graph.exact(net):
         found = gradients(net.train(not draws), batch)
     # Rounding alone flips ReLUs, and a deep untrained network amplifies that. This shows by how much.
-    nudged = Batch([_nudged(x) for x in batch.inputs], batch.targets)
+    nudged = batch._replace(inputs=[_nudged(x) for x in batch.inputs])
     tolerance = max(_GRADIENT_TOLERANCE, 10 * _distance(gradients(plain, nudged), expected))
     return Difference("gradients", _distance(found, expected), tolerance)
 

@@ -1,5 +1,6 @@
 """Three ways to count the memory of a forward and a backward pass."""
 
+import contextlib
 import ctypes
 import itertools
 import platform
@@ -55,6 +56,10 @@ class CudaMeter(Meter):
 
     def level(self) -> int:
         torch.cuda.synchronize(self.device)
+        with contextlib.suppress(ImportError):  # without CuPy there is no scratch
+            from comet_graph.codec.cuda import release_scratch
+
+            release_scratch()  # what waited for the device to finish; it stays in the peak
         return torch.cuda.memory_allocated(self.device)
 
     def reset_peak(self) -> None:

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from comet_graph.runtime import operators as op
-from comet_graph.runtime.kernels.base import torch_padding
+from comet_graph.runtime.kernels.base import padded, torch_padding
 
-Sizes = Sequence[int]
+Sizes = list[int]
 
 
 def _symmetric(padding: Sizes) -> Sizes | None:
@@ -39,8 +39,9 @@ def _max_pool(x: Tensor, *, kernel: Sizes, stride: Sizes, padding: Sizes, dilati
     if not ceil_mode:
         return y
     # Rounding up must not add a window that starts in the end padding.
-    counts = [math.ceil((size + padding[axis]) / stride[axis]) for axis, size in enumerate(x.shape[2:])]
-    return y[(..., *map(slice, counts))]
+    for axis, (size, begin, step) in enumerate(zip(x.shape[2:], padding, stride, strict=False), 2):
+        y = y.narrow(axis, 0, min(y.shape[axis], math.ceil((size + begin) / step)))
+    return y
 
 
 def _avg_pool(x: Tensor, *, kernel: Sizes, stride: Sizes, padding: Sizes, **flags: int) -> Tensor:
@@ -58,7 +59,7 @@ def _group_norm(x: Tensor, w: Tensor | None = None, b: Tensor | None = None, *, 
 
 
 def _attention(*inputs: Any, scale: float, causal: int, dropout: float, training: bool) -> Tensor:
-    query, key, value, mask = (*inputs, None)[:4]
+    query, key, value, mask = padded(inputs, 4)
     return F.scaled_dot_product_attention(query, key, value, mask, dropout * training, bool(causal), scale=scale)
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torchvision.datasets.folder import IMG_EXTENSIONS
 
@@ -10,6 +11,7 @@ from comet_graph import api
 from comet_graph.errors import CometError
 from comet_graph.recipe import Feed, get_recipe
 from comet_graph.reports.workload import Workload
+from comet_graph.runtime.network import networks_in
 from comet_graph.training import data, network
 from comet_graph.training.data import fitting
 from comet_graph.training.data.batches import Batches
@@ -17,14 +19,14 @@ from comet_graph.training.data.dataset import SAMPLES, TARGETS, Split, length, s
 from comet_graph.training.settings import Settings
 
 
-def workload_for(net: nn.Module, path: Path | None, count: int) -> Workload:
+def workload_for(net: nn.Module, path: Path | None, count: int, autocast: torch.dtype | None = None) -> Workload:
     """Up to `count` samples from all over the data, prepared as for validation. With no path, random inputs."""
     if path is None:
-        return Workload(net)
+        return Workload(net, autocast=autocast)
     split = _loose_images(path) or data.read(path, validation_share=0).train
     split = select(split, np.random.default_rng(0).permutation(length(split))[:count])
     recipe = get_recipe(api.source_graph(net))
-    inputs = network.inputs(net)
+    inputs = network.inputs(networks_in(net)[0])
     arrays = {TARGETS: split[TARGETS]} if TARGETS in split else {}
     transforms = {}
     for position, wanted in enumerate(inputs):
@@ -34,7 +36,7 @@ def workload_for(net: nn.Module, path: Path | None, count: int) -> Workload:
         feed = (recipe.train if recipe else None) if position == 0 else Feed()  # side inputs go in as stored
         transforms[key] = fitting.fit(arrays[key], wanted, Settings(str(path)), (), feed, False)
     batch: dict[str, Tensor] = Batches(arrays, transforms).make(np.arange(length(split)))
-    return Workload(net, [batch[key] for key in transforms], batch.get(TARGETS))
+    return Workload(net, [batch[key] for key in transforms], batch.get(TARGETS), autocast)
 
 
 def _loose_images(path: Path) -> Split | None:

@@ -10,7 +10,7 @@ import torch
 
 from comet_graph.errors import CometError
 from comet_graph.export.folder import GRAPH, WEIGHTS
-from comet_graph.reports.check_compression import CHECKED_STEPS, NOTICEABLE, SURPRISE, check_compression
+from comet_graph.reports.check_compression import CHECKED_STEPS, HARMFUL_SHARE, NOTICEABLE, SURPRISE, check_compression
 from comet_graph.reports.check_outputs import check_exact_gradients, check_outputs, is_always_random
 from comet_graph.reports.text import counted, paragraph, table
 from comet_graph.reports.workload import Workload
@@ -84,7 +84,7 @@ def _edges(edges: Sequence[Results]) -> list[str]:
         "Each element is held to its own bound: relative bounds vary by slice or channel, and may be wider where "
         "a ReLU is closed."
     )
-    return rows and [*table(("edge", "bound", "largest error", "of bound", "ratio", ""), rows), *paragraph(note)]
+    return [*table(("edge", "bound", "largest error", "of bound", "ratio", ""), rows), *paragraph(note)] if rows else []
 
 
 def _weights(weights: Sequence[Results]) -> list[str]:
@@ -93,16 +93,19 @@ def _weights(weights: Sequence[Results]) -> list[str]:
             weight["name"],
             *(f"{weight[key]:.2%}" for key in ("predicted", "predicted_with_upstream", "measured")),
             f"{weight['noise_share']:.2g}",
-            _mark(weight),
+            "high" if weight["passed"] and not weight["as_predicted"] else _mark(weight),
         )
         for weight in weights
     ]
     note = (
         f"Gradient error as a share of the exact gradient's norm, over {CHECKED_STEPS} steps. +upstream adds all the "
-        "error that norms and smooth operators pass back, which only the first layer gets in full. A weight fails "
-        f"past both {SURPRISE} times that and {NOTICEABLE:.0%}. Noise is squared error over variance between batches."
+        "error that norms and smooth operators pass back, which only the first layer gets in full. Noise is squared "
+        f"error over variance between batches. An error past both {SURPRISE} times +upstream and {NOTICEABLE:.0%} is "
+        f"high, and fails if its noise passes {HARMFUL_SHARE}; a tighter --error-bound near that layer lowers it."
     )
-    return rows and [*table(("weight", "predicted", "+upstream", "measured", "noise", ""), rows), *paragraph(note)]
+    return (
+        [*table(("weight", "predicted", "+upstream", "measured", "noise", ""), rows), *paragraph(note)] if rows else []
+    )
 
 
 def _verdict(results: Results) -> list[str]:

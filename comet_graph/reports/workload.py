@@ -21,9 +21,11 @@ ZERO_GRADIENT = 1e-7  # of the sum over all weights: a floor, since some gradien
 class Batch(NamedTuple):
     inputs: Sequence[Tensor]
     targets: Sequence[Tensor | None]  # by output: class labels, values to approach, or None for zeros
+    autocast: torch.dtype | None = None
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch([x.to(device) for x in self.inputs], [y if y is None else y.to(device) for y in self.targets])
+        targets = [y if y is None else y.to(device) for y in self.targets]
+        return Batch([x.to(device) for x in self.inputs], targets, self.autocast)
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,14 @@ class Workload:
     `labels` are the first output's classes. Without them, targets are random too.
     """
 
-    def __init__(self, net: nn.Module, samples: Sequence[Tensor] = (), labels: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        net: nn.Module,
+        samples: Sequence[Tensor] = (),
+        labels: Tensor | None = None,
+        autocast: torch.dtype | None = None,
+    ) -> None:
+        self.autocast = autocast
         model = api.source_graph(net)
         fixed = annotations.fixed_batch(model)
         self.fixed_batch = fixed[0] if fixed else None
@@ -64,13 +73,13 @@ class Workload:
 
     def batch(self, size: int, number: int = 0) -> Batch:
         generator = torch.Generator().manual_seed(number)
-        targets = [draw and draw.at(size, generator) for draw in self.targets]
+        targets = [None if draw is None else draw.at(size, generator) for draw in self.targets]
         if not self.samples:
-            return Batch([draw.at(size, generator) for draw in self.inputs], targets)
+            return Batch([draw.at(size, generator) for draw in self.inputs], targets, self.autocast)
         rows = torch.arange(number * size, (number + 1) * size) % len(self.samples[0])
         if self.labels is not None:
             targets[0] = self.labels[rows].long()
-        return Batch([x[rows] for x in self.samples], targets)
+        return Batch([x[rows] for x in self.samples], targets, self.autocast)
 
 
 def choose_batch(net: nn.Module, wanted: int | None, default: int) -> int:
@@ -94,7 +103,8 @@ def choose_device(name: str | None) -> torch.device:
 
 def loss_of(module: nn.Module, batch: Batch) -> Tensor:
     """Cross-entropy for outputs that have labels, and the mean squared error for the others."""
-    results: Any = module(*batch.inputs)
+    with torch.autocast(batch.inputs[0].device.type, batch.autocast, enabled=batch.autocast is not None):
+        results: Any = module(*batch.inputs)
     losses = []
     for y, target in zip(results if isinstance(results, tuple) else (results,), batch.targets, strict=True):
         if not y.requires_grad:
