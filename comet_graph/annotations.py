@@ -4,6 +4,7 @@ They live in `metadata_props`, so they are saved in `rewritten.onnx` and are par
 """
 
 import enum
+import functools
 import json
 from collections.abc import Sequence
 
@@ -43,10 +44,15 @@ def set_sizes(value: ir.Value, sizes: Sequence[tuple[int, int]]) -> None:
 
 def sizes(value: ir.Value) -> tuple[tuple[int, int], ...] | None:
     """None where the shape depends on the data. Other free dimensions have their example size."""
-    if value.is_initializer() and value.const_value is not None:
-        return tuple((0, int(n)) for n in value.const_value.shape.numpy())
+    if (tensor := value.const_value) is not None and value.is_initializer():
+        return tuple((0, n) for n in tensor.shape.numpy())
     text = value.metadata_props.get("comet.sizes")
-    return None if text is None else tuple((a, b) for a, b in json.loads(text))
+    return None if text is None else _parsed_sizes(text)
+
+
+@functools.lru_cache(maxsize=4096)
+def _parsed_sizes(text: str) -> tuple[tuple[int, int], ...]:
+    return tuple((a, b) for a, b in json.loads(text))
 
 
 def shape_at(value: ir.Value, batch: int) -> tuple[int, ...] | None:

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
 from torch import nn
 
 from comet_graph import importers
@@ -14,8 +15,7 @@ from comet_graph.export.folder import check_destination, read_folder, write_fold
 from comet_graph.export.module import build, instantiate, origin_of, source_graph
 from comet_graph.export.onnx_file import replace_onnx
 from comet_graph.export.summary import summarise
-from comet_graph.passes.pipeline import prepare
-from comet_graph.passes.planning import make_plan
+from comet_graph.passes.pipeline import make_plan, prepare
 from comet_graph.runtime.network import Network, networks_in
 from comet_graph.settings import Settings
 
@@ -47,37 +47,50 @@ def rewrite(
     With `out`, also write it as a folder that `load` opens. `model` may be such a folder too; it keeps its settings,
     apart from those given. The keywords mirror the flags of `comet-graph rewrite`.
     """
-    chosen: dict[str, Any] = {
-        "policy": policy,
-        "error_bounds": error_bounds,
-        "noise_share": noise_share,
-        "momentum_share": momentum_share,
-        "update_interval": update_interval,
-        "batch": batch,
-        "memory_budget": memory_budget,
-    }
-    chosen = {name: value for name, value in chosen.items() if value is not None}
-    settings = Settings(**chosen)
     if out is not None:
         check_destination(Path(out))
-    outputs, freeze, unfreeze = (_listed(names) for names in (outputs, freeze, unfreeze))
-    if (Path(model) / "plan.json").is_file():
-        if weights or solver or input_shapes or outputs or reinit or classes or freeze or unfreeze:
-            raise CometError(
-                f"{model} is already imported, so only its policy, bounds, batch and budget can change. "
-                "Rewrite the original model file with the other options."
-            )
-        prepared, saved, _ = read_folder(Path(model))
-        settings = replace(saved, device=settings.device, **chosen)
-    else:
-        shared: dict[str, Any] = {"input_shapes": input_shapes, "outputs": outputs or None, "reinit": reinit}
-        imported = importers.read(model, weights=weights, solver=solver, **shared)
-        prepared = prepare(imported, classes=classes, freeze=freeze, unfreeze=unfreeze, **shared)
+    prepared, settings = _open(
+        model,
+        weights=weights,
+        solver=solver,
+        input_shapes=input_shapes,
+        outputs=outputs,
+        reinit=reinit,
+        classes=classes,
+        freeze=freeze,
+        unfreeze=unfreeze,
+        policy=policy,
+        error_bounds=error_bounds,
+        noise_share=noise_share,
+        momentum_share=momentum_share,
+        update_interval=update_interval,
+        batch=batch,
+        memory_budget=memory_budget,
+    )
     plan = make_plan(prepared, settings)
     net = instantiate(prepared, plan, {})
     if out is not None:
         write_folder(Path(out), prepared, plan, net)
     return net
+
+
+def _open(model: PathLike, **options: Any) -> tuple[ir.Model, Settings]:
+    """The prepared graph and the settings for any of `rewrite`'s keywords."""
+    chosen = {f.name: value for f in fields(Settings) if (value := options.pop(f.name, None)) is not None}
+    settings = Settings(**chosen)
+    if (Path(model) / "plan.json").is_file():
+        if any(options.values()):
+            raise CometError(
+                f"{model} is already imported, so only its policy, bounds, batch and budget can change. "
+                "Rewrite the original model file with the other options."
+            )
+        prepared, saved, _ = read_folder(Path(model))
+        return prepared, replace(saved, device=settings.device, **chosen)
+    outputs, freeze, unfreeze = (_listed(options.get(name)) for name in ("outputs", "freeze", "unfreeze"))
+    shared: dict[str, Any] = {"input_shapes": options.get("input_shapes"), "outputs": outputs or None}
+    shared["reinit"] = options.get("reinit", False)
+    imported = importers.read(model, weights=options.get("weights"), solver=options.get("solver"), **shared)
+    return prepare(imported, classes=options.get("classes"), freeze=freeze, unfreeze=unfreeze, **shared), settings
 
 
 def _listed(names: Sequence[str] | None) -> list[str]:
@@ -105,7 +118,10 @@ def save(net: nn.Module, folder: PathLike) -> None:
     write_folder(Path(folder), prepared, make_plan(prepared, settings_of(net)), networks_in(net)[0])
 
 
-def plan_summary(net: nn.Module, **changes: Any) -> dict[str, Any]:
-    """The module's plan as plain data; with `changes`, the plan that those settings would give."""
-    prepared = source_graph(net)
-    return summarise(prepared, make_plan(prepared, replace(settings_of(net), **changes)))
+def plan_summary(model: nn.Module | PathLike, **options: Any) -> dict[str, Any]:
+    """A plan as plain data: a module's, with `options` changed in its settings, or that of `rewrite(model, ...)`."""
+    if isinstance(model, nn.Module):
+        prepared, settings = source_graph(model), replace(settings_of(model), **options)
+    else:
+        prepared, settings = _open(model, **options)
+    return summarise(prepared, make_plan(prepared, settings))

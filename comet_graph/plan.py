@@ -1,9 +1,9 @@
 """What the planning passes decide about a lowered graph. The reports and the generated code both read it."""
 
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import onnx_ir as ir
 
@@ -46,7 +46,7 @@ class Plan:
     largest_batch: int | None = None  # under a budget with no batch given
     largest_batch_without_offload: int | None = None
 
-    @cached_property
+    @functools.cached_property
     def values(self) -> dict[str, ir.Value]:
         graph = self.model.graph
         produced = (value for node in graph for value in node.outputs)
@@ -60,12 +60,12 @@ class Plan:
     def regions(self) -> list[Region]:
         return [unit.region for unit in self.units if unit.region is not None]
 
-    @cached_property
+    @functools.cached_property
     def activations(self) -> set[str]:
         """Values that depend on the model's inputs."""
         return self._downstream({str(value.name) for value in self.model.graph.inputs}, floating=False)
 
-    @cached_property
+    @functools.cached_property
     def differentiated(self) -> set[str]:
         """Values that get a gradient when the model is trained as it stands."""
         trained = {name for name, value in self.values.items() if annotations.role(value) is annotations.Role.PARAMETER}
@@ -116,11 +116,18 @@ def _plain(value: object) -> object:
 
 def elements(value: ir.Value, batch: int) -> int:
     """0 where the shape depends on the data."""
-    if "sizes" not in value.meta:
-        value.meta["sizes"] = annotations.sizes(value)
-    sizes = value.meta["sizes"]
+    return _count(annotations.sizes(value), batch)
+
+
+@functools.lru_cache(maxsize=4096)
+def _count(sizes: tuple[tuple[int, int], ...] | None, batch: int) -> int:
     return 0 if sizes is None else math.prod(max(a * batch + b, 0) for a, b in sizes)
 
 
 def size(value: ir.Value, batch: int) -> int:
-    return elements(value, batch) * (4 if value.dtype is None else math.ceil(value.dtype.itemsize))
+    return elements(value, batch) * _item_bytes(value.dtype)
+
+
+@functools.cache
+def _item_bytes(dtype: ir.DataType | None) -> int:
+    return 4 if dtype is None else math.ceil(dtype.itemsize)

@@ -12,7 +12,7 @@ _KEEPS_ONLY_OUTPUT = {"relu", "sigmoid", "softmax", "tanh"}
 
 
 def baseline_lifetimes(plan: Plan) -> Lifetimes:
-    """Reads only the plan's graph, which should be lowered but not yet reordered."""
+    """Reads only the plan's graph, whose swapped ReLUs and pools hold as much as in the file's order."""
     lifetimes = Lifetimes(plan, [Unit([node]) for node in plan.model.graph])
     for index, node in enumerate(plan.model.graph):
         if is_kernel(node):

@@ -1,6 +1,8 @@
-"""The passes that prepare an imported graph for training, in order."""
+"""The passes in order: those that prepare an imported graph for training, then those that plan it."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import gc
+from collections.abc import Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
@@ -9,17 +11,23 @@ from comet_graph import annotations, ops
 from comet_graph.passes import origin
 from comet_graph.passes.assign_roles import assign_roles
 from comet_graph.passes.check_nodes import check_nodes
+from comet_graph.passes.choose_actions import choose_actions
 from comet_graph.passes.choose_example import choose_example, match_input_shapes
 from comet_graph.passes.editing import prune
 from comet_graph.passes.find_dropout_masks import find_dropout_masks
+from comet_graph.passes.find_readers import find_readers
+from comet_graph.passes.fit_budget import fit_budget
 from comet_graph.passes.fold_constants import fold_constants
+from comet_graph.passes.form_regions import form_regions
 from comet_graph.passes.free_batch import free_batch
 from comet_graph.passes.freeze_weights import freeze_weights
 from comet_graph.passes.infer_sizes import infer_sizes
 from comet_graph.passes.inline_branches import inline_branches
 from comet_graph.passes.lift_constants import lift_constants
+from comet_graph.passes.lower_kernels import lower
 from comet_graph.passes.normalize_batch_norm import normalize_batch_norm
 from comet_graph.passes.normalize_dropout import normalize_dropout
+from comet_graph.passes.pool_before_relu import pool_before_relu
 from comet_graph.passes.reinitialize import reinitialize
 from comet_graph.passes.replace_classifier import replace_classifier
 from comet_graph.passes.resolve_sequences import resolve_sequences
@@ -29,8 +37,25 @@ from comet_graph.passes.tracing import Tracer
 from comet_graph.passes.untie_weights import untie_weights
 from comet_graph.passes.upgrade_opset import upgrade_opset
 from comet_graph.passes.warn_folded_batch_norm import warn_folded_batch_norm
+from comet_graph.plan import Plan
+from comet_graph.settings import Settings
+
+DEFAULT_BATCH = 32
 
 
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Passes make many objects that stay alive, and on a large graph scanning them again and again doubles the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@collector_paused()
 def prepare(
     model: ir.Model,
     *,
@@ -90,3 +115,17 @@ def prepare(
         fold_constants(graph, infer_sizes(tracer, example))
         NameFixPass()(model)
     return model
+
+
+@collector_paused()
+def make_plan(prepared: ir.Model, settings: Settings) -> Plan:
+    """Decide how a prepared graph trains. The graph itself is left as it is."""
+    fixed = annotations.fixed_batch(prepared)
+    with origin.refusals_naming(origin.source(prepared)):
+        plan = Plan(lower(prepared), settings, fixed[0] if fixed else settings.batch or DEFAULT_BATCH)
+        pool_before_relu(plan.model)
+        form_regions(plan)
+        find_readers(plan)
+        choose_actions(plan)
+        fit_budget(plan)
+    return plan

@@ -15,6 +15,7 @@ from comet_graph.runtime.spec import Edge, Region
 
 # Slices of a region's largest value that are alive at once, kernels' own workspace included.
 _SLICES_ALIVE = {"forward": 3.0, "backward": 5.0}
+_PROBE_SLICES = 3.0  # more in the few steps that probe, which a budget has to cover too
 
 
 def planned_lifetimes(plan: Plan) -> Lifetimes:
@@ -73,10 +74,10 @@ def _add_saved(lifetimes: Lifetimes, name: str, units: list[int], edges: Mapping
     if not edge.offload:
         lifetimes.read(name, kind, last)
         return
-    earlier_region = next((i for i in range(units[-1] + 1, len(plan.units)) if plan.units[i].region), units[-1])
+    next_region = next((i for i in range(units[-1] + 1, len(plan.units)) if plan.units[i].region), units[-1])
     lifetimes.allocate(name, "offloaded", sizer, first)
     lifetimes.read(name, "offloaded", last)
-    lifetimes.allocate(name, kind, sizer, lifetimes.backward(earlier_region), "prefetched")
+    lifetimes.allocate(name, kind, sizer, lifetimes.backward(next_region), "prefetched")
     lifetimes.graph.add_edge((name, kind, "prefetched"), last)
 
 
@@ -90,6 +91,8 @@ class _Work:
     def __init__(self, plan: Plan, region: Region, flows: set[str]) -> None:
         self.region = region
         self.device = plan.settings.device
+        probes = plan.settings.memory_budget is not None and plan.settings.policy != "lossless"
+        self.alive = _SLICES_ALIVE | {"backward": _SLICES_ALIVE["backward"] + probes * _PROBE_SLICES}
         self.first = plan.values[region.inputs[0]]
         self.rows = (annotations.sizes(self.first) or ((0, 1),))[0]
         self.shared = _values(plan, region.shared)
@@ -113,8 +116,8 @@ class _Work:
         weight_bytes = max((size(x, batch) for x in self.shared), default=0)
         count = rows_per_slice(rows, largest, self.region.share, weight_bytes, self.device)
         if count >= rows:  # the whole inputs and outputs are counted already
-            return (_SLICES_ALIVE[direction] - 2) * largest
-        return _SLICES_ALIVE[direction] * largest * count / rows - _total(reused, batch)
+            return (self.alive[direction] - 2) * largest
+        return self.alive[direction] * largest * count / rows - _total(reused, batch)
 
 
 def _overlap(donors: list[ir.Value], takers: list[ir.Value]) -> list[ir.Value]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from comet_graph.cli.options import model_options, open_model
+from comet_graph.cli.options import given, model_options
 from comet_graph.cli.reporting import json_option, show, show_json, tell
 
 
@@ -30,7 +30,7 @@ def command(model: str, as_json: bool, page: Path | None, verbose: bool, **optio
     from comet_graph.reports.plan_page import write_page
     from comet_graph.reports.plan_text import plan_lines
 
-    summary = api.plan_summary(open_model(model, **options))
+    summary = api.plan_summary(model, **given(options))
     if page is not None:
         write_page(summary, page)
     if as_json:

@@ -11,7 +11,7 @@ from comet_graph.annotations import Role
 from comet_graph.passes import origin
 from comet_graph.passes.baseline_memory import baseline_lifetimes
 from comet_graph.passes.lifetimes import Allocation, Lifetimes
-from comet_graph.passes.lower_kernels import lower
+from comet_graph.passes.pipeline import collector_paused
 from comet_graph.passes.planned_memory import planned_lifetimes
 from comet_graph.plan import Plan, size
 
@@ -20,10 +20,11 @@ FORMAT_VERSION = 1
 _LISTED_AT_PEAK = 40
 
 
+@collector_paused()
 def summarise(prepared: ir.Model, plan: Plan) -> dict[str, Any]:
     """Every byte count is an estimate for `batch` samples."""
     planned = planned_lifetimes(plan)
-    baseline = baseline_lifetimes(Plan(lower(prepared), plan.settings, plan.batch))
+    baseline = baseline_lifetimes(plan)
     fixed = annotations.fixed_batch(prepared)
     return {
         "format": FORMAT,
@@ -52,7 +53,7 @@ def _totals(lifetimes: Lifetimes, batch: int) -> dict[str, Any]:
     ]
     return {
         "held_bytes": lifetimes.held(batch),
-        "peak_bytes": lifetimes.peak(batch),
+        "peak_bytes": round(timeline.max(initial=0)),
         "offloaded_bytes": round(sum(a.size(batch) for a in lifetimes.allocations if a.kind == "offloaded")),
         "peak_step": step,
         "at_peak": sorted(alive, key=lambda entry: -abs(entry["bytes"]))[:_LISTED_AT_PEAK],  # type: ignore[arg-type]

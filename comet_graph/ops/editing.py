@@ -99,8 +99,12 @@ class Editor(Facts):
         for position, value in enumerate(inputs):
             node.replace_input_with(position, value)
         node.attributes.clear()
-        for attribute in ir.convenience.convert_attributes(attributes):
-            node.attributes.add(attribute)
+        for name, content in attributes.items():
+            if content is not None:
+                # Left to infer that a list holds integers, onnx-ir takes a third of all lowering time.
+                integers = isinstance(content, list | tuple) and all(type(item) is int for item in content)
+                kind = ir.AttributeType.INTS if integers else None
+                node.attributes.add(ir.convenience.convert_attribute(name, content, kind))
         self.prune(earlier)
 
     def bypass(self, node: ir.Node) -> None:

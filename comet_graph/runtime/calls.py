@@ -54,7 +54,7 @@ class Call:
         """Stands for an input whose shape backward needs, but not its values."""
         if self.forms[position] is None:
             return None
-        return like.new_zeros((), dtype=self._dtype_for(self.forms[position][1])).expand(self.shape(position, rows))
+        return like.new_empty((), dtype=self._dtype_for(self.forms[position][1])).expand(self.shape(position, rows))
 
     def fitted(self, position: int, rows: Rows, grad: Tensor) -> Tensor:
         """A kernel's gradient in the shape and type of its input."""

@@ -73,6 +73,11 @@ class Stored(Source):
     def nbytes(self) -> int:
         return self.spilled_bytes + sum(item.nbytes for item in self.chunks.items.values())
 
+    @property
+    def allocated_bytes(self) -> int:
+        """At least `nbytes`, and known without waiting for the device."""
+        return self.raw_bytes
+
     def write(self, rows: Rows, value: Tensor) -> None:
         raise NotImplementedError
 
@@ -130,6 +135,10 @@ class Coded(Stored):
         self.bound = bound
         self.seed = seed
         self.elements = 0
+
+    @property
+    def allocated_bytes(self) -> int:
+        return sum(packed.buffer.data.numel() for packed in self.chunks.items.values())
 
     def unit(self, value: Tensor) -> Tensor | float:
         """What the bound is a multiple of. Taken per slice and on the device, so nothing is read back."""

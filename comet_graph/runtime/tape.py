@@ -2,6 +2,7 @@
 
 import contextlib
 import zlib
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -35,7 +36,8 @@ class Tape:
         self.autocast: torch.dtype | None = None
         self.sources: dict[str, Source] = {}  # what later regions may read without storing it again
         self.pinned: set[int] = set()  # addresses of memory that must not be overwritten
-        self.resident: dict[Stored, int] = {}  # under a budget: what could be spilled, oldest first
+        self.resident: deque[Stored] = deque()  # under a budget: what could be spilled, oldest first
+        self.resident_bytes = 0
         self.unspillable_bytes = 0
         self.last_run: Run | None = None
         self.shelf = Shelf()
@@ -98,12 +100,15 @@ class Tape:
         self.unspillable_bytes += sum(call.kernel.note_bytes() for call in self.last_run.calls)
         for name, stored in self.last_run.stored.items():
             if name in self.edges and not stored.tickets:
-                self.resident[stored] = stored.nbytes
+                self.resident.append(stored)
+                self.resident_bytes += stored.allocated_bytes
         working = region.working_bytes * self.batch / self.budget.batch
-        excess = sum(self.resident.values()) + self.unspillable_bytes + working - self.budget.room
-        while excess > 0 and self.resident:
-            oldest = next(iter(self.resident))
-            excess -= self.resident.pop(oldest)
+        room = self.budget.room - working - self.unspillable_bytes
+        if self.resident_bytes > room:  # exact sizes wait for a GPU, so only ask when the estimate is too high
+            self.resident_bytes = sum(stored.nbytes for stored in self.resident)
+        while self.resident_bytes > room and self.resident:
+            oldest = self.resident.popleft()
+            self.resident_bytes -= oldest.nbytes
             oldest.spill(self.shelf)
 
 
@@ -116,7 +121,7 @@ class _RegionNode(torch.autograd.Function):
             tape.pinned.update(address(x) for x in tensors)
             ctx.save_for_backward(*tensors)
         else:  # so that autograd notices a weight that changes before backward
-            changeable = run.schedule.needed & run.shared & run.schedule.flows
+            changeable = run.schedule.needed & run.shared
             ctx.save_for_backward(*(x for name, x in zip(region.arguments, tensors, strict=True) if name in changeable))
         outputs = run.forward(tape, tensors)
         ctx.set_materialize_grads(False)
@@ -169,7 +174,7 @@ def _on_one_device(region: Region, tensors: Sequence[Tensor]) -> tuple[Tensor, .
     for name, x in zip(region.arguments, tensors, strict=True):
         if x.device != device and isinstance(x, torch.nn.Parameter):
             raise CometError(f"{name!r} is on {x.device}, but its input is on {device}. Call net.to('{device}').")
-    return tuple(x.to(device) for x in tensors)
+    return tuple(x.to(device, non_blocking=True) for x in tensors)
 
 
 def _meter(manager: Manager, run: Run) -> None:

@@ -37,7 +37,9 @@ class Manager:
     def __init__(self, edges: Mapping[str, Edge], policy: Policy) -> None:
         self.edges = edges
         self.policy = policy
-        lossy = {} if policy.name == "lossless" else {name: e for name, e in edges.items() if e.action != "keep"}
+        # A derived value has a bound too, for when a frozen layer upstream leaves nothing to derive it from.
+        compresses = any(edge.action == "compress" for edge in edges.values())
+        lossy = {name: edge for name, edge in edges.items() if compresses and edge.action != "keep"}
         self.bounds = {name: Bound(edge.bound, relative=not edge.pinned) for name, edge in lossy.items()}
         self.exact = False
         self.optimizer: torch.optim.Optimizer | None = None

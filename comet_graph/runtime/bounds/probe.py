@@ -21,10 +21,11 @@ from comet_graph.runtime.calls import Call
 from comet_graph.runtime.kernels.base import Gradients, Inputs, energy, other_than_channels, per_channel
 from comet_graph.runtime.kernels.batch_norm import BatchNorm
 from comet_graph.runtime.kernels.weighted import Weighted
-from comet_graph.runtime.slices import tensor_bytes
+from comet_graph.runtime.slices import Rows
 from comet_graph.runtime.sources import Coded, Normalised, NormOutput, Reader, Source
 
 _SAMPLED_ELEMENTS = 8192
+_SIDE_BRANCH = 16  # a gradient this many times smaller than the one it comes from is followed through its layers
 _NOISE_PERIOD = 65537  # prime, so that the pattern lines up with no dimension
 
 
@@ -77,12 +78,17 @@ class Probe:
         self.sizes: dict[str, int] = {}
         self.rms: dict[str, Tensor] = {}
         self.elements: dict[str, int] = {}
+        self.carried: dict[tuple[str | None, Rows], list[tuple[str, Tensor, int]]] = defaultdict(list)
         self.finished: list[tuple[Any, bool, _Record]] = []
 
     def see(self, sighting: Sighting, closely: bool) -> None:
         call, grad = sighting.call, sighting.grad
         kernel = call.kernel
         has_weights = any(need and shared for need, shared in zip(sighting.needs, call.is_shared, strict=True))
+        for edge, error, largest in self.carried.pop((call.step.output, sighting.reader.rows), ()):
+            results = kernel.backward(sighting.reader.rows, error, sighting.inputs, sighting.output, sighting.needs)
+            for position, result in _fitted(sighting, results):
+                self._follow(sighting, position, edge, result, largest)
         if not (has_weights or kernel.smooth or isinstance(kernel, BatchNorm)) or not grad.numel():
             return
         record = self.records[call]
@@ -99,7 +105,7 @@ class Probe:
         for code in codes:
             self._perturb(sighting, record, code)
         if codes and kernel.smooth:
-            for position, result in _upstream(sighting, sighting.results):
+            for position, result in _fitted(sighting, sighting.results):
                 record.upstream_energy[position] += energy(result)
         if isinstance(kernel, Weighted) and sighting.needs[1] and call.step.output in self.corrections:
             self._see_next_norm(sighting, record)
@@ -129,13 +135,26 @@ class Probe:
             return
         output = sighting.output_source and shifted.get(sighting.output_source)
         results = kernel.backward(rows, grad, inputs, output, sighting.needs)
-        for position, (new, old) in enumerate(zip(results, sighting.results, strict=True)):
-            if sighting.needs[position] and new is not None and old is not None:
-                found = energy(call.fitted(position, rows, new - old)) * per_bound
-                if call.is_shared[position]:
-                    record.errors[Term(str(names[position]), code.name)] += found
-                elif kernel.smooth:
-                    record.upstream_errors[code.name, position] += found
+        for (position, new), (_, old) in zip(
+            _fitted(sighting, results), _fitted(sighting, sighting.results), strict=True
+        ):
+            error = (new - old) / code.bound.value
+            self._follow(sighting, position, code.name, error, grad.numel() // _SIDE_BRANCH)
+            if kernel.smooth and not call.is_shared[position]:
+                record.upstream_errors[code.name, position] += energy(error)
+
+    def _follow(self, sighting: Sighting, position: int, edge: str, error: Tensor, largest: int) -> None:
+        """Books the error in a weight's gradient, or carries a small gradient's error on to the step before.
+
+        In a squeeze-excite branch the true gradient can nearly cancel while its error doesn't, so assuming that both
+        pass through alike would miss most of the noise.
+        """
+        call = sighting.call
+        name = call.step.inputs[position]
+        if call.is_shared[position]:
+            self.records[call].errors[Term(str(name), edge)] += energy(error)
+        elif error.numel() <= largest:
+            self.carried[name, sighting.reader.rows].append((edge, error, largest))
 
     def see_correction(self, call: Call, source: Source, scale: Tensor) -> None:
         """Notes how a BatchNorm's error enters the gradient of its input, for the layer that made that input."""
@@ -176,6 +195,7 @@ class Probe:
             self.finished.append((call.step, isinstance(call.kernel, Weighted), record))
             self.corrections.pop(call.step.output, None)
         self.records.clear()
+        self.carried.clear()
 
     def findings(self) -> Findings:
         """Reads everything back to the host."""
@@ -200,12 +220,13 @@ class Probe:
         return found
 
 
-def _upstream(sighting: Sighting, results: Gradients) -> list[tuple[int, Tensor]]:
+def _fitted(sighting: Sighting, results: Gradients) -> list[tuple[int, Tensor]]:
+    """The gradients that are wanted, by input."""
     call, rows = sighting.call, sighting.reader.rows
     return [
         (position, call.fitted(position, rows, result))
-        for position, result in enumerate(results)
-        if result is not None and sighting.needs[position] and not call.is_shared[position]
+        for position, result in enumerate(results[: len(sighting.needs)])
+        if result is not None and sighting.needs[position]
     ]
 
 
@@ -237,7 +258,7 @@ def _noise_like(value: Tensor) -> Tensor:
     """Uniform in ±1, from a fixed table, so that torch's generator is left alone."""
     noise = torch.empty_like(value)
     table = _noise_table(value.device).to(value.dtype)
-    flat = noise.as_strided((tensor_bytes(noise) // noise.element_size(),), (1,))
+    flat = noise.as_strided((noise.numel(),), (1,))
     whole = len(flat) - len(flat) % len(table)
     flat[:whole].view(-1, len(table)).copy_(table)
     flat[whole:] = table[: len(flat) - whole]
@@ -253,5 +274,9 @@ def sample(tensor: Tensor) -> Tensor:
     """The same few thousand elements of any tensor of this shape, whatever its layout."""
     if tensor.numel() <= _SAMPLED_ELEMENTS:
         return tensor.detach().flatten().to(torch.float32, copy=True)
-    places = np.random.default_rng(0).integers(tensor.numel(), size=_SAMPLED_ELEMENTS)
-    return torch.take(tensor.detach(), torch.from_numpy(places).to(tensor.device)).float()
+    return torch.take(tensor.detach(), _places(tensor.numel(), tensor.device)).float()
+
+
+@functools.lru_cache(maxsize=256)
+def _places(count: int, device: torch.device) -> Tensor:
+    return torch.from_numpy(np.random.default_rng(0).integers(count, size=_SAMPLED_ELEMENTS)).to(device)

@@ -49,8 +49,9 @@ class BatchNorm(Kernel):
         if self.uses_batch:
             self.mean, self.var = self.batch_mean, batch_var
             unbiased = batch_var * (self.count / (self.count - 1))
-            running_mean.lerp_(self.mean.to(running_mean.dtype), self.momentum)
-            running_var.lerp_(unbiased.to(running_var.dtype), self.momentum)
+            # Through `data`, as torch's own kernel leaves the version alone, or a second forward would void the first.
+            running_mean.data.lerp_(self.mean.to(running_mean.dtype), self.momentum)
+            running_var.data.lerp_(unbiased.to(running_var.dtype), self.momentum)
         else:
             self.mean, self.var = running_mean.to(wide, copy=True), running_var.to(wide, copy=True)
         self.weight, self.bias = weight.to(wide, copy=True), bias.to(wide, copy=True)

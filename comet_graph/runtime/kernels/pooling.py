@@ -55,6 +55,12 @@ class MaxPool(Kernel):
 
     def backward(self, rows: Rows, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
         size = self.window.input_size
+        if self.rank > 1 and not self.outer_padding:  # unlike a scatter, this is repeatable on a GPU
+            layout = channels_last(grad)
+            backward = getattr(torch.ops.aten, f"max_pool{self.rank}d_with_indices_backward")
+            geometry = (self.kernel, self.stride, self.inner_padding, self.dilation, bool(self.ceil_mode))
+            x = torch.empty_like(inputs[0], memory_format=layout)  # only its shape and layout are read
+            return (backward(grad, x, *geometry, self._indices(rows)),)
         dx = grad.new_zeros((grad.shape[0], math.prod(size), grad.shape[1]))
         dx = dx.scatter_add_(1, _pixels(self._indices(rows)), _pixels(grad)).unflatten(1, size).movedim(-1, 1)
         return (F.pad(dx, [-amount for amount in self.outer_padding]) if self.outer_padding else dx,)
