@@ -133,7 +133,8 @@ def _sizes(program: ExportedProgram, call: Call) -> Sizes:
     shapes = [node.meta["val"].shape for node in _input_nodes(program)]
     symbolic = {(k, a): n for k, shape in enumerate(shapes) for a, n in enumerate(shape) if isinstance(n, torch.SymInt)}
     sizes = list(symbolic.values())
-    condition = sizes[0].node.shape_env.produce_guards_expression(sizes, ignore_static=False) if sizes else None
+    guards = sizes[0].node.shape_env if sizes else None
+    condition = None if guards is None else guards.produce_guards_expression(sizes, ignore_static=False)
     return Sizes(tuple(symbolic), condition, tuple(tuple(x.shape) for x in call.tensors))
 
 
