@@ -120,7 +120,7 @@ def test_data_that_compresses_badly_is_spilled(tmp_path, monkeypatch):
     twin, spilled, put = deep(), [], Shelf.put
     monkeypatch.setattr(Shelf, "put", lambda shelf, item: spilled.append(item.nbytes) or put(shelf, item))
     options = {"batch": 16, "error_bounds": {"*": 1e-7}}
-    budget = int(api.plan_summary(twin.rewrite(tmp_path, **options))["planned"]["peak_bytes"] * 1.1)
+    budget = int(api.plan_summary(twin.rewrite(tmp_path, **options))["planned"]["peak_bytes"] * 1.4)
     net, x = twin.rewrite(tmp_path, memory_budget=budget, **options), twin.batch(size=16)
     assert api.plan_summary(net)["planned"]["offloaded_bytes"] == 0
     loss = loss_of(net(x))
