@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 import comet_graph
+from comet_graph.errors import CometError
 from comet_graph.reports.child import call_in_child
 from comet_graph.reports.largest_batch import largest_batch
 from comet_graph.reports.meters import CudaMeter, Meter, PageMeter, Reading, TensorMeter
@@ -51,9 +52,12 @@ def measure_time(
     modules: Mapping[str, nn.Module], work: Workload, batch: int, device: torch.device = _CPU, steps: int = 5
 ) -> dict[str, float]:
     """Each module's median seconds for forward and backward. They take turns, so that a busy spell slows all alike."""
-    if device.type == "cuda":
+    if device.type == "cpu":
+        return call_in_child(_WITHOUT_PAGE_FAULTS, _time, modules, work, batch, device, steps)
+    try:
         return _time(copy.deepcopy(modules), work, batch, device, steps)
-    return call_in_child(_WITHOUT_PAGE_FAULTS, _time, modules, work, batch, device, steps)
+    except torch.OutOfMemoryError as error:
+        raise CometError(f"{device} can't hold all contenders at once. Lower --batch, or name fewer.") from error
 
 
 def warm_up(module: nn.Module) -> tuple[int, Callable[[], None]]:

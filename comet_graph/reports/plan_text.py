@@ -165,7 +165,8 @@ def _reasons(edges: Sequence[Summary], verbose: bool) -> list[str]:
         lines.append("Each edge's action, and the nodes whose backward reads it:")
         for edge in edges:
             readers = ", ".join(str(reader["node"]) for reader in edge["readers"])
-            lines += paragraph(f"{edge['name']}: {edge['action']} ({edge['reason']}). Read by {readers}", 2, 2)
+            reason = f" ({edge['reason']})" if edge["reason"] else ""
+            lines += paragraph(f"{edge['name']}: {edge['action']}{reason}. Read by {readers}", 2, 2)
     return lines
 
 

@@ -118,6 +118,8 @@ def _verdict(results: Results) -> list[str]:
         within = f"Edges within their bounds: {sum(edge['passed'] for edge in edges)} of {len(edges)}"
         sentences.append(within if edges else "No edge is compressed")
         sentences.append(f"Noise share: median weight {statistics.median(shares):.2g}, worst {max(shares):.2g}")
+    if results["data"] == "random inputs" and not all(weight["passed"] for weight in results["weights"]):
+        sentences.append("Random inputs may be far from what the model expects, so repeat with --data.")
     sentences += results["skipped"]
     sentences.append("All checks passed." if results["passed"] else f"FAILED: {' '.join(results['failures'])}")
     return [line for sentence in sentences for line in paragraph(sentence, hanging=2)]
