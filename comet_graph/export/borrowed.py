@@ -49,7 +49,7 @@ class Variant:
     places: list[int]  # of the network's inputs among the call's tensors
     sizes: Sizes
     layout: Layout
-    counters: list[str]  # BatchNorm's num_batches_tracked, which ONNX lacks
+    counted: dict[str, int]  # a call's additions to BatchNorm's num_batches_tracked, which ONNX lacks
 
     def admits(self, tensors: Sequence[Tensor]) -> bool:
         for spec, place in zip(self.network.inputs, self.places, strict=True):
@@ -63,8 +63,8 @@ class Variant:
     def outputs(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         self.network.training = True  # the module's modes are part of the trace
         result = self.network(*(tensors[place] for place in self.places))
-        for name in self.counters:
-            self.lookup.find(name).add_(1)
+        for name, calls in self.counted.items():
+            self.lookup.find(name).add_(calls)
         return result if isinstance(result, tuple) else (result,)
 
 
@@ -121,8 +121,7 @@ def _build(module: nn.Module, call: Call, trial: Trial, free: Axes, settings: Se
         table.clear()
     vars(network)["tensors"] = lookup
     places = [inputs.index(key) for key in network.input_names]
-    counters = [key for key in trial.written if key.endswith("num_batches_tracked")]
-    return Variant(name, network, lookup, places, traced.sizes, trial.layout, counters)
+    return Variant(name, network, lookup, places, traced.sizes, trial.layout, trial.counted)
 
 
 def _compare(module: nn.Module, variant: Variant, call: Call, trial: Trial) -> None:

@@ -208,12 +208,11 @@ def _fix_modes(graph: ir.Graph, trial: Trial) -> None:
             annotations.set_frozen_statistics(node)
         else:
             updated |= statistics
-    for name in sorted(trial.written - updated):
-        if not name.endswith("num_batches_tracked"):
-            raise CometError(
-                f"each call writes to its buffer {name!r}, and a trace only keeps BatchNorm's statistics up to date. "
-                "Put that submodule in eval(), or wrap the parts around it."
-            )
+    if lost := trial.written - updated - set(trial.counted):
+        raise CometError(
+            f"each call writes to its buffer {min(lost)!r}, and a trace only keeps BatchNorm's statistics up to date. "
+            "Put that submodule in eval(), or wrap the parts around it."
+        )
     for node in nodes_of(graph, "Dropout"):
         if not _is_on(optional_operand(node, 2)):
             replace(node.outputs[0], operand(node, 0))

@@ -19,6 +19,7 @@ class Trial:
     outputs: list[Tensor]
     layout: Layout
     written: set[str]  # the buffers that the call changed
+    counted: dict[str, int]  # what it added to each of BatchNorm's num_batches_tracked
     is_random: bool
 
 
@@ -53,10 +54,12 @@ def try_out(module: nn.Module, call: Call) -> Trial:
         if _host_random_state() != host_state:
             raise CometError("it draws from Python's or NumPy's random numbers, which can't be traced. Use torch's.")
         written = {name for name, now in _buffers(module).items() if name in before and _changed(now, *before[name])}
+        counters = [name for name in written if name.endswith("num_batches_tracked")]
+        counted = {name: int(module.get_buffer(name) - before[name][2]) for name in counters}
         is_random = _random_state(module) != torch_state
         if (after := plain_attributes(module)) != attributes:
             _refuse_counters(module, call, after)
-    return Trial([y.detach() for y in outputs], layout, written, is_random)
+    return Trial([y.detach() for y in outputs], layout, written, counted, is_random)
 
 
 def _run(module: nn.Module, call: Call) -> object:
