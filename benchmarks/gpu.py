@@ -100,12 +100,13 @@ def time_codec(device: torch.device, half: torch.dtype, dry_run: bool) -> None:
 def measure_training(device: torch.device, half: torch.dtype, options: argparse.Namespace) -> None:
     batch = options.batch or (2 if options.dry_run else default_batch(device))
     torch.manual_seed(0)
-    net = comet_graph.rewrite(options.model, input_shapes={"*": (2, 3, 32, 32)} if options.dry_run else None)
+    model = options.model or ("fashion_cnn" if options.dry_run else "resnet50")
+    net = comet_graph.rewrite(model, input_shapes={"*": (2, 3, 32, 32)} if options.dry_run else None)
     for autocast in (None, half):
         work = workload_for(net, options.data, 4 * batch, autocast)
         contenders = ("plain", "checkpoint", "comet-graph")
         results = bench(net, work, batch, device, contenders=contenders, steps=1 if options.dry_run else 7)
-        print(f"\n{options.model}, " + (f"under autocast to {autocast}" if autocast else "in float32"))
+        print(f"\n{model}, " + (f"under autocast to {autocast}" if autocast else "in float32"))
         print(*bench_lines(results), sep="\n")
         plain, ours = (results["contenders"][name]["step_seconds"] for name in ("plain", "comet-graph"))
         if plain and ours:
@@ -125,7 +126,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path, help="real inputs, as for `comet-graph bench`; default: random ones")
     parser.add_argument("--batch", type=int, help="default: what fits in half of the GPU, up to 256")
-    parser.add_argument("--model", default="resnet50")
+    parser.add_argument("--model", help="default: resnet50, or fashion_cnn in a dry run")
     parser.add_argument("--dry-run", action="store_true")
     options = parser.parse_args()
     started = time.monotonic()

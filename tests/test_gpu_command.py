@@ -22,7 +22,7 @@ def run(monkeypatch, *arguments):
 def test_dry_run(monkeypatch, capfd):
     # A child process for each measurement would only make the figures exact, and slowly.
     monkeypatch.setattr(measure, "call_in_child", lambda environment, function, *arguments: function(*arguments))
-    run(monkeypatch, "--dry-run", "--model", "fashion_cnn")
+    run(monkeypatch, "--dry-run")
     printed = capfd.readouterr().out
     assert "DRY RUN" in printed and re.search(r"test_cuda_hardware\.py: \d+", printed)
     for row in ("copy", *(f"{way} {coder}" for way in ("encode", "decode") for coder in codec.CODERS)):
