@@ -1,0 +1,152 @@
+"""Runs one batch exactly, with every edge compressed, and with one edge at a time, and compares the gradients."""
+
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from scipy import stats
+from torch import Tensor
+from torch.nn import functional
+
+from comet_graph import codec
+from comet_graph.reports.plain import Plain
+from comet_graph.reports.plain_program import Instruction
+from comet_graph.runtime.bounds.findings import Findings
+from comet_graph.runtime.kernels.base import per_channel
+from comet_graph.runtime.network import Network, manager_of
+from comet_graph.runtime.slices import Rows
+from comet_graph.runtime.sources import Coded, Normalised
+
+UNIFORM_BINS = np.linspace(-1, 1, 41)  # in bounds
+NORMAL_BINS = np.linspace(-5, 5, 51)  # in standard deviations
+_NOT_CHANNELS = (0, 2, 3)
+
+
+@dataclass
+class Convolution:
+    weight: str
+    edge: str | None  # the code that its input comes from; None for the caller's batch
+    grad_energy: Tensor  # ‖dy‖² by output channel
+
+
+class Inspector:
+    """Sees each value as it is encoded."""
+
+    def __init__(self) -> None:
+        self.counts: dict[str, Any] = defaultdict(int)  # of the real errors, in UNIFORM_BINS
+        self.largest: dict[str, float] = defaultdict(float)
+        self.variances: dict[str, Any] = defaultdict(float)  # by channel, expected from the bound alone
+
+    def inspect(self, code: Coded, rows: Rows, value: Tensor, batch: int) -> None:
+        bound = torch.as_tensor(code.grid(rows, value).step).expand(value.shape[1]) / 2
+        errors = (codec.decode(code.chunks.items[rows]) - value) / per_channel(bound.abs(), value)
+        is_nonzero = value != 0
+        errors = errors[is_nonzero]
+        self.counts[code.name] += np.histogram(errors.numpy(), len(UNIFORM_BINS) - 1, (-1, 1))[0]
+        self.largest[code.name] = max(self.largest[code.name], float(errors.abs().max()))
+        if value.dim() != 4:
+            return
+        if isinstance(code, Normalised):  # a convolution reads this after the BatchNorm and the ReLU
+            is_nonzero = code.norm.compute([value]) > 0
+            bound = bound * code.norm.gain
+        self.variances[code.name] += is_nonzero.float().mean(_NOT_CHANNELS) * bound.square() / 3 * len(value) / batch
+
+    def summary(self, edge: str) -> dict[str, Any]:
+        shares = self.counts[edge] / self.counts[edge].sum()
+        distance = np.abs(np.cumsum(shares - 1 / len(shares))).max()  # Kolmogorov's, at the bins' ends
+        return {"edge": edge, "largest": self.largest[edge], "distance": float(distance), "shares": shares.tolist()}
+
+
+def compressed_edges(net: Network) -> list[str]:
+    return [name for name, edge in net.edges.items() if edge.action == "compress"]
+
+
+def find_convolutions(net: Network, images: Tensor, labels: Tensor) -> list[Convolution]:
+    """The output gradients come from plain PyTorch."""
+    plain, found = Plain(net).train(), []
+    origins = {name: name for name in compressed_edges(net)}
+
+    def observe(instruction: Instruction, inputs: Any, outputs: Any) -> None:
+        origin = origins.get(str(instruction.inputs[0]))
+        if instruction.operator == "conv":
+            layer = Convolution(str(instruction.inputs[1]), origin, torch.zeros(outputs[0].shape[1]))
+            outputs[0].register_hook(lambda grad: setattr(layer, "grad_energy", grad.square().sum(_NOT_CHANNELS)))
+            found.append(layer)
+        elif origin is not None:
+            origins.setdefault(instruction.outputs[0], origin)
+
+    plain.observer = observe
+    functional.cross_entropy(plain(images), labels).backward()
+    return found
+
+
+def gradients(net: Network, images: Tensor, labels: Tensor, compressed: Collection[str]) -> dict[str, Tensor]:
+    """Of the convolutions' weights. An edge that has no bound is kept exactly."""
+    manager = manager_of(net)
+    net.zero_grad()
+    with mock.patch.object(manager, "bounds", {name: manager.bounds[name] for name in compressed}):
+        functional.cross_entropy(net(images), labels).backward()
+    return {name: x.grad for name, x in net.tensors().items() if x.grad is not None and x.dim() == 4}
+
+
+def measure(net: Network, images: Tensor, labels: Tensor) -> dict[str, Any]:
+    """`net` must have policy `fixed`, so that it rounds to nearest and its bounds stand still."""
+    manager, inspector = manager_of(net.train()), Inspector()
+    layers = find_convolutions(net, images, labels)
+    exact = gradients(net, images, labels, ())
+
+    def errors_from(edges: Collection[str]) -> dict[str, Tensor]:
+        return {name: grad - exact[name] for name, grad in gradients(net, images, labels, edges).items()}
+
+    findings: list[Findings] = []
+    manager.observer = findings.append
+    manager.inspector = lambda code, rows, value: inspector.inspect(code, rows, value, len(images))
+    together = errors_from(manager.bounds)
+    manager.inspector = manager.observer = None
+    manager.noise.pending, manager.noise.next_step = 0, sys.maxsize  # probing the other passes would only cost time
+    probed = findings[0].predicted_errors(manager.bounds)
+
+    results = {
+        layer.weight: {
+            "weight": layer.weight,
+            "probe": math.sqrt(probed[layer.weight] / exact[layer.weight].numel()),
+            "together": rms(together[layer.weight]),
+        }
+        for layer in layers
+    }
+    variance_sums: dict[str, float] = defaultdict(float)
+    for edge in compressed_edges(net):
+        alone = errors_from([edge])
+        for layer in layers:
+            variance_sums[layer.weight] += rms(alone[layer.weight]) ** 2
+            if layer.edge == edge:
+                variances = torch.outer(layer.grad_energy, inspector.variances[edge])
+                results[layer.weight] |= {"formula": math.sqrt(variances.mean()), "alone": rms(alone[layer.weight])}
+                results[layer.weight] |= normality(alone[layer.weight], variances)
+    for weight, total in variance_sums.items():
+        results[weight]["summed"] = math.sqrt(total)
+    edges = [inspector.summary(edge) for edge in compressed_edges(net)]
+    return {"batch": len(images), "edges": edges, "convolutions": list(results.values())}
+
+
+def normality(errors: Tensor, variances: Tensor) -> dict[str, Any]:
+    """Each pair of channels has its own variance, so a layer's errors are scaled by it before they are pooled."""
+    is_live = variances > 0
+    scaled = (errors[is_live] / variances[is_live].sqrt().view(-1, 1, 1)).flatten()
+    scaled = (scaled / rms(scaled)).double().numpy()
+    return {
+        "within_sigma": float((np.abs(scaled) < 1).mean()),
+        "kurtosis": float(stats.kurtosis(scaled)),
+        "unscaled_kurtosis": float(stats.kurtosis(errors.flatten().double().numpy())),
+        "shares": (np.histogram(scaled, NORMAL_BINS)[0] / len(scaled)).tolist(),
+    }
+
+
+def rms(values: Tensor) -> float:
+    return math.sqrt(values.double().square().mean())
