@@ -54,6 +54,14 @@ def test_allocation_favours_the_larger_edge_and_meets_every_limit():
     assert [found[name].value ** 2 for name in start] == pytest.approx([0.027, 0.003], rel=1e-3)
 
 
+def test_a_hopeless_edge_leaves_room_for_the_others():
+    shares = {Term("w", "hopeless"): 1e12, Term("w", "ordinary"): 1.0}
+    start = dict.fromkeys(["hopeless", "ordinary"], Bound(0.1))
+    found = allocate(shares, dict.fromkeys(start, 100), start, set(start), 0.03)
+    assert found["hopeless"].value == pytest.approx(TIGHTEST)
+    assert found["ordinary"].value > 0.1
+
+
 def test_loss_scale_and_overflow_leave_the_bounds_alone(tmp_path):
     twin = resnet()
     nets = [twin.rewrite(tmp_path) for _ in range(2)]
@@ -82,7 +90,7 @@ def test_bounds_stay_usable(tmp_path, policy, case):
     assert all(grad.isfinite().all() for grad in found.values())
     assert all(1e-5 < bound < 10 for bound in bounds(net).values())
     if policy == "noise":
-        assert all(2 * TIGHTEST < bound <= LOOSEST for bound in bounds(net).values())
+        assert all(0.008 < bound <= LOOSEST for bound in bounds(net).values())
 
 
 @pytest.mark.parametrize("policy", ["noise", "comet", "fixed"])

@@ -16,7 +16,6 @@ from comet_graph.runtime.spec import Edge, Policy
 _A = 0.32  # the paper's fitted coefficient
 _OWN_MOMENTUM = 0.9
 _OWN_STEPS = 30  # an average that we keep ourselves only needs the steps just before an update
-_TIGHTEST = TIGHTEST / 4  # the rule asks for finer bounds than `noise` does
 
 
 class CometRule:
@@ -143,8 +142,8 @@ def _clamped(old: Bound, value: float, rms: float | None, cap: float | None) -> 
     """`value` is in the old bound's units. `cap` is for edges that smooth operators read, which the rule ignores."""
     loosest = LOOSEST if cap is None else cap
     if rms is None:  # a BatchNorm's input stays in standard deviations
-        return replace(old, value=min(max(value, _TIGHTEST), loosest))
+        return replace(old, value=min(max(value, TIGHTEST), loosest))
     if rms <= 0:
         return old
     absolute = value * rms if old.relative else value
-    return replace(old, value=min(max(absolute, _TIGHTEST * rms), loosest * rms), relative=False)
+    return replace(old, value=min(max(absolute, TIGHTEST * rms), loosest * rms), relative=False)

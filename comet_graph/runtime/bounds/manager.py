@@ -15,7 +15,7 @@ from comet_graph.runtime.bounds.comet import CometRule
 from comet_graph.runtime.bounds.findings import Findings
 from comet_graph.runtime.bounds.noise import NoiseEstimate, allocate
 from comet_graph.runtime.bounds.probe import Probe
-from comet_graph.runtime.bounds.state import Bound
+from comet_graph.runtime.bounds.state import TIGHTEST, Bound
 from comet_graph.runtime.slices import Rows, has_data
 from comet_graph.runtime.sources import Coded, mix
 from comet_graph.runtime.spec import Edge, Policy
@@ -92,7 +92,7 @@ class Manager:
             found = probe.findings()
             if self._wants_comet():
                 self.comet.add(found)
-            if self._wants_noise() and self.noise.add(self.steps, found):
+            if self._wants_noise() and self.noise.add(self.steps, found, self.bounds):
                 free = {name for name in self.bounds if self.policy.name == "noise" and not self.edges[name].pinned}
                 self._update(allocate(self.noise.shares, found.elements, self.bounds, free, self.policy.noise_share))
         self.steps += 1
@@ -123,12 +123,27 @@ class Manager:
         self.bounds.update(fresh)
         self.refit = True
         predicted = self.noise.predicted(self.bounds)
+        self._warn_of_noise(predicted)
         for name, (raw, stored) in self.usage.items():
             if name in self.bounds:
                 moments = self.history.setdefault(name, [])
                 moments.append(Moment(self.steps, self.bounds[name].value, raw / max(stored, 1), predicted.get(name)))
                 if len(moments) > _LONGEST_HISTORY:
                     del moments[1:-1:2]
+
+    def _warn_of_noise(self, predicted: Mapping[str, float]) -> None:
+        if self.policy.name != "noise" or self.noise.pending:
+            return
+        for name, share in predicted.items():
+            stuck = self.bounds[name].value <= 1.01 * TIGHTEST and not self.edges[name].pinned
+            if stuck and share > 10 * self.policy.noise_share:
+                warnings.warn(
+                    f"Some gradients are so sensitive to {name!r} that the tightest bound leaves them over ten times "
+                    "the target noise. Keep that edge exact with an error bound of 0, or use policy 'lossless'.",
+                    CometWarning,
+                    stacklevel=1,
+                )
+                return
 
     def state(self) -> dict[str, Any]:
         """Plain lists, dicts and numbers, so that any checkpoint format can hold it.

@@ -15,6 +15,8 @@ _FIRST_PAIRS = 4  # consecutive pairs of steps that are probed at the start
 _FIRST_GAP, _LONGEST_GAP = 16, 256  # after that, one pair at steps 16, 32, ... and then every 256
 _MOST_RETRIES = 4  # for a pair of similar batch sizes
 _UPSTREAM_PART = 1 / 3  # of the share, for the error that norms and smooth kernels pass upstream, all together
+_HOPELESS_PART = 0.1
+_SWAMPED = 30  # a variance that is mostly compression noise is taken to be this much smaller than it looks
 # A repeated batch shows no variance; the gradient's own size then stands in for it.
 _LEAST_VARIANCE = 0.25
 _ZERO_GRADIENT = 3e-7  # of all variance: the floor for gradients that are always zero
@@ -34,7 +36,7 @@ class NoiseEstimate:
     def wants_probe(self, step: int) -> bool:
         return self.pending > 0 or step >= self.next_step
 
-    def add(self, step: int, found: Findings) -> bool:
+    def add(self, step: int, found: Findings, bounds: Mapping[str, Bound]) -> bool:
         """Whether the estimate changed."""
         if step >= self.next_step:
             self.pending = max(self.pending, 1)
@@ -48,7 +50,7 @@ class NoiseEstimate:
             return False
         self.pairs += 1
         weight = max(1 / self.pairs, 0.5 if self.pairs > _FIRST_PAIRS else 0.0)
-        fresh = _shares(previous, found)
+        fresh = _shares(previous, found, found.predicted_errors(bounds))
         self.shares = {term: new * weight + self.shares.get(term, new) * (1 - weight) for term, new in fresh.items()}
         self.pending, self.retries = self.pending - 1, 0
         if not self.pending:
@@ -88,13 +90,15 @@ class NoiseEstimate:
             self.previous = Findings(saved["batch"], errors, samples)
 
 
-def _shares(first: Findings, second: Findings) -> dict[Term, float]:
+def _shares(first: Findings, second: Findings, own_noise: Mapping[str, float]) -> dict[Term, float]:
     variances = {}
     for name, b in second.samples.items():
         a = first.samples.get(name)
         if a is not None and a.shape == b.shape:
             size = (second.energy(name, a) + second.energy(name, b)) / 2
             variances[name] = max(second.energy(name, a - b) / 2, _LEAST_VARIANCE * size)
+            if own_noise.get(name, 0.0) > variances[name] / 2:
+                variances[name] /= _SWAMPED
     floor = _ZERO_GRADIENT * sum(variances.values())
     variances = {name: variance + floor for name, variance in variances.items() if floor > 0} | {UPSTREAM: 1.0}
     return {
@@ -128,7 +132,10 @@ def allocate(
     price = np.full(len(weights), size.mean() / target)
     for _ in range(60):
         squared = np.clip(size / np.bincount(column, gain * price[row]), TIGHTEST**2, loosest)
-        load = np.bincount(row, gain * squared[column], len(weights))
+        parts = gain * squared[column]
+        # What even the tightest bound can't fix, such as noise on a true gradient of zero, mustn't drag the rest down.
+        parts = np.where(squared[column] > TIGHTEST**2, parts, np.minimum(parts, _HOPELESS_PART * target))
+        load = np.bincount(row, parts, len(weights))
         room = np.full(len(weights), target - min(load[0], _UPSTREAM_PART * target))
         room[0] = _UPSTREAM_PART * target
         price = np.clip(price * np.clip(load / room, 0.1, 10), 1e-30, 1e30)

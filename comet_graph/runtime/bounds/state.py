@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-# Relative bounds stay in this range, whatever the gradients do: about 10 bits a value to about 1.
-TIGHTEST = 0.004
+# Relative bounds stay in this range, whatever the gradients do: about 16 bits a value to about 1.
+TIGHTEST = 5e-5
 LOOSEST = 1.0
 LOOSEST_BELOW = 2.0
 
