@@ -22,7 +22,7 @@ def insert_codec(model: ir.Model, edges: Mapping[str, Edge]) -> None:
             continue
         value, uses = values[name], values[name].uses()
         scale = "absolute" if edge.pinned else "rms" if edge.grid == "rms" else "std"
-        attributes = {"error_bound": edge.bound, "relative_to": scale}
+        attributes: dict[str, float | str] = {"error_bound": edge.bound, "relative_to": scale}
         last = value
         for op_type in _PAIR:
             label = _fresh(f"{name}/{op_type.lower()}ed", taken)

@@ -57,13 +57,15 @@ class Backward:
             for position in range(len(step.inputs))
         ]  # fmt: skip
         output_source = run.sources[step.output] if kernel.reads_output else None
-        output = output_source and reader.get(output_source)
+        output = None if output_source is None else reader.get(output_source)
         results = kernel.backward(rows, grad, inputs, output, needs)
         if self.probe is not None:
             sighting = Sighting(call, reader, grad, inputs, output, needs, results, read, output_source)
             self.probe.see(sighting, closely=rows in (run.slices[0], run.slices[len(run.slices) // 2]))
         if isinstance(kernel, BatchNorm) and kernel.uses_batch and needs[0]:
-            self.norm_sums[call] = torch.stack(results[1:3]) + self.norm_sums.get(call, 0)
+            self.norm_sums[call] = torch.stack(
+                [sums for sums in results[1:3] if sums is not None]
+            ) + self.norm_sums.get(call, 0)
         for position, result in enumerate(results[: len(needs)]):
             if needs[position] and result is not None:
                 self._accumulate(str(step.inputs[position]), call.fitted(position, rows, result), grads)

@@ -132,15 +132,14 @@ class Network(nn.Module):
             state._metadata[prefix[:-1]][_STATE_KEY] = self._comet.state()
         return state
 
-    def _load_from_state_dict(
-        self, state: dict[str, Any], prefix: str, metadata: Any, *args: Any, **kwargs: Any
-    ) -> None:
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        state, prefix, metadata = args[:3]
         for key in [key for key in state if key.startswith(prefix) and key.endswith(".num_batches_tracked")]:
             if key.removeprefix(prefix) not in self._places:  # ONNX has no such counter
                 del state[key]
         if _STATE_KEY in metadata:
             self._comet.restore(metadata[_STATE_KEY])
-        super()._load_from_state_dict(state, prefix, metadata, *args, **kwargs)
+        super()._load_from_state_dict(*args, **kwargs)
 
     def __repr__(self) -> str:
         return (

@@ -104,5 +104,5 @@ class Collector:
             free = address(donor) not in in_use and address(donor) not in self.pinned
             if free and (donor.shape, donor.dtype, donor.stride()[1:]) == (shape, part.dtype, part.stride()[1:]):
                 return self.donors.pop(index).detach()
-        order = sorted(range(1, part.dim()), key=lambda axis: -part.stride(axis))
+        order = sorted(range(1, part.dim()), key=lambda axis: -part.stride()[axis])
         return torch.empty_permuted(shape, (0, *order), dtype=part.dtype, device=part.device)

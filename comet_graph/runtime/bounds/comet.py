@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -133,7 +134,8 @@ def _gradient_energies(weights: Mapping[str, Tensor], scale: float) -> dict[str,
 def _unscale_factor(found: list[Findings], applied: Mapping[str, float]) -> float:
     """From the gradients that backward saw to those the optimizer applied: loss scale, clipping and averaging."""
     names = [name for name in applied if all(name in part.samples for part in found)]
-    seen = sum(float((sum(part.samples[name].astype(float) for part in found) ** 2).sum()) for name in names)
+    totals = [np.sum([part.samples[name] for part in found], axis=0, dtype=np.float64) for name in names]
+    seen = sum(float(np.square(total).sum()) for total in totals)
     factor = math.sqrt(sum(applied[name] for name in names) / seen) if seen > 0 else 0.0
     return factor if math.isfinite(factor) else 0.0
 

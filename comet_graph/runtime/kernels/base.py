@@ -82,7 +82,7 @@ def per_channel(vector: Tensor, like: Tensor) -> Tensor:
     return vector.view(-1, *[1] * (like.dim() - 2))
 
 
-def energy(tensor: Tensor, dims: Sequence[int] | None = None) -> Tensor:
+def energy(tensor: Tensor, dims: list[int] | None = None) -> Tensor:
     """The sum of squares, in at least float32."""
     wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
     if dims is None:

@@ -107,6 +107,7 @@ def _statistics(x: Tensor, slices: Sequence[Rows], dtype: torch.dtype) -> tuple[
 def _moments(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     if type(x) is Tensor and x.device.type in ("cpu", "cuda") and x.numel():
         # Unused running statistics of the wide type make the results wide too.
-        return torch.batch_norm_update_stats(x, *x.new_zeros((2, x.shape[1]), dtype=dtype), 0.0)
+        unused = x.new_zeros((2, x.shape[1]), dtype=dtype)
+        return torch.batch_norm_update_stats(x, unused[0], unused[1], 0.0)
     var, mean = torch.var_mean(x.to(dtype), other_than_channels(x), correction=0)
     return mean, var

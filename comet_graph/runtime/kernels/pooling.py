@@ -18,10 +18,10 @@ from comet_graph.runtime.slices import Chunks, Rows
 class MaxPool(Kernel):
     """Keeps each maximum's place in its window, in a few bits."""
 
-    kernel: Sequence[int]
-    stride: Sequence[int]
-    padding: Sequence[int]
-    dilation: Sequence[int]
+    kernel: list[int]
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
     ceil_mode: int
 
     def __post_init__(self) -> None:
@@ -98,9 +98,9 @@ class Resampling(Kernel):
 
 @dataclass
 class AvgPool(Resampling):
-    kernel: Sequence[int]
-    stride: Sequence[int]
-    padding: Sequence[int]
+    kernel: list[int]
+    stride: list[int]
+    padding: list[int]
     ceil_mode: int
     count_include_pad: int
 
