@@ -31,7 +31,8 @@ def open_network(model: str, options: dict[str, Any], sample_shape: tuple[int, .
             raise
     # A Caffe data layer names a database instead of a shape. Only then does the data get to decide.
     shapes = {"*": (1, *sample_shape), **options.get("input_shapes", {})}
-    return comet_graph.rewrite(model, **(options | {"input_shapes": shapes}))
+    options = {**options, "input_shapes": shapes}
+    return comet_graph.rewrite(model, **options)
 
 
 def inputs(net: Network) -> list[Input]:
