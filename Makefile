@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Compiling every module of torch up front takes longer than compiling the few that get imported.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+# That only pays if Python may keep what it compiles, which some containers forbid.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint gpu
 
