@@ -8,6 +8,7 @@ as in 07_class988.jpg, or else the network's own guess. Writes OUT/data/error_mo
 
 import argparse
 import json
+import math
 import re
 import tempfile
 import warnings
@@ -27,10 +28,11 @@ from torch import Tensor, nn
 import comet_graph
 from comet_graph.runtime.network import Network
 
-# Each is a title, a numerator and a denominator, all standard deviations of a weight gradient's error.
+# Each is a title, a numerator and a denominator, all σ of a weight gradient's error. Two names add as variances.
 RATIOS = (
     ("formula / input alone", "formula", "alone"),
     ("probe / all edges", "probe", "together"),
+    ("probe + upstream / all edges", "probe upstream", "together"),
     ("all edges / input alone", "together", "alone"),
     ("all edges / sum of each alone", "together", "summed"),
 )
@@ -67,7 +69,7 @@ def table(layers: list[dict[str, Any]]) -> str:
 
 
 def ratio(layer: dict[str, Any], top: str, bottom: str) -> float:
-    return layer.get(top, np.nan) / layer.get(bottom, np.nan)
+    return math.hypot(*(layer.get(name, np.nan) for name in top.split())) / layer.get(bottom, np.nan)
 
 
 def short_name(layer: dict[str, Any]) -> str:
@@ -83,12 +85,12 @@ def plot(result: dict[str, Any], file: Path) -> None:
     draw_densities(axes["normal"], [layer for layer in layers if "shares" in layer], NORMAL_BINS, stats.norm())
     axes["normal"].set(title="Gradient error, one line per convolution", xlabel="error / σ")
     names = [short_name(layer) for layer in layers]
-    for (title, top, bottom), marker in zip(RATIOS, "os^x", strict=True):
+    for (title, top, bottom), marker in zip(RATIOS, "os+^x", strict=True):
         axes["ratios"].plot(names, [ratio(layer, top, bottom) for layer in layers], marker, label=title)
     axes["ratios"].axhspan(0.8, 1.2, color="0.92", zorder=0, label="within 20%")
     axes["ratios"].set_xticks(names, names, rotation=40, horizontalalignment="right")
     axes["ratios"].set(ylabel="ratio of σ")
-    axes["ratios"].legend(ncols=5, loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False)
+    axes["ratios"].legend(ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False)
     figure.savefig(file, dpi=90)
 
 

@@ -17,7 +17,7 @@ from torch.nn import functional
 from comet_graph import codec
 from comet_graph.reports.plain import Plain
 from comet_graph.reports.plain_program import Instruction
-from comet_graph.runtime.bounds.findings import Findings
+from comet_graph.runtime.bounds.findings import UPSTREAM, Findings
 from comet_graph.runtime.kernels.base import per_channel
 from comet_graph.runtime.network import Network, manager_of
 from comet_graph.runtime.slices import Rows
@@ -25,14 +25,27 @@ from comet_graph.runtime.sources import Coded, Normalised
 
 UNIFORM_BINS = np.linspace(-1, 1, 41)  # in bounds
 NORMAL_BINS = np.linspace(-5, 5, 51)  # in standard deviations
-_NOT_CHANNELS = (0, 2, 3)
+_NEGLIGIBLE = 1e-6  # of a layer's mean variance; such weights only ever meet zeros, and have no error to speak of
 
 
 @dataclass
 class Convolution:
     weight: str
+    output: str
     edge: str | None  # the code that its input comes from; None for the caller's batch
-    grad_energy: Tensor  # ‖dy‖² by output channel
+    geometry: dict[str, Any]
+    is_nonzero: Tensor  # of its input
+    grad: Tensor  # of its output
+
+    def formula(self, error_variance: Tensor) -> float:
+        """σ² = ‖dy‖² / out_channels · mean(error²), where zeros have no error."""
+        mean_error = (self.is_nonzero * per_channel(error_variance, self.is_nonzero)).mean()
+        return math.sqrt(self.grad.square().sum() / self.grad.shape[1] * mean_error)
+
+    def variances(self, error_variance: Tensor, shape: torch.Size) -> Tensor:
+        """For each weight, the sum of dy² · error² over the products that make its gradient."""
+        errors = self.is_nonzero * per_channel(error_variance, self.is_nonzero)
+        return torch.nn.grad.conv2d_weight(errors, shape, self.grad.square(), **self.geometry)
 
 
 class Inspector:
@@ -41,21 +54,17 @@ class Inspector:
     def __init__(self) -> None:
         self.counts: dict[str, Any] = defaultdict(int)  # of the real errors, in UNIFORM_BINS
         self.largest: dict[str, float] = defaultdict(float)
-        self.variances: dict[str, Any] = defaultdict(float)  # by channel, expected from the bound alone
+        self.variances: dict[str, Any] = defaultdict(float)  # of a non-zero value, by channel, from the bound
 
     def inspect(self, code: Coded, rows: Rows, value: Tensor, batch: int) -> None:
         bound = torch.as_tensor(code.grid(rows, value).step).expand(value.shape[1]) / 2
         errors = (codec.decode(code.chunks.items[rows]) - value) / per_channel(bound.abs(), value)
-        is_nonzero = value != 0
-        errors = errors[is_nonzero]
+        errors = errors[value != 0]
         self.counts[code.name] += np.histogram(errors.numpy(), len(UNIFORM_BINS) - 1, (-1, 1))[0]
         self.largest[code.name] = max(self.largest[code.name], float(errors.abs().max()))
-        if value.dim() != 4:
-            return
         if isinstance(code, Normalised):  # a convolution reads this after the BatchNorm and the ReLU
-            is_nonzero = code.norm.compute([value]) > 0
             bound = bound * code.norm.gain
-        self.variances[code.name] += is_nonzero.float().mean(_NOT_CHANNELS) * bound.square() / 3 * len(value) / batch
+        self.variances[code.name] += bound.square() / 3 * len(value) / batch
 
     def summary(self, edge: str) -> dict[str, Any]:
         shares = self.counts[edge] / self.counts[edge].sum()
@@ -75,8 +84,10 @@ def find_convolutions(net: Network, images: Tensor, labels: Tensor) -> list[Conv
     def observe(instruction: Instruction, inputs: Any, outputs: Any) -> None:
         origin = origins.get(str(instruction.inputs[0]))
         if instruction.operator == "conv":
-            layer = Convolution(str(instruction.inputs[1]), origin, torch.zeros(outputs[0].shape[1]))
-            outputs[0].register_hook(lambda grad: setattr(layer, "grad_energy", grad.square().sum(_NOT_CHANNELS)))
+            geometry = {"stride": instruction.keywords["stride"], "padding": instruction.keywords["padding"][:2]}
+            weight, output = str(instruction.inputs[1]), instruction.outputs[0]
+            layer = Convolution(weight, output, origin, geometry, inputs[0] != 0, torch.empty(0))
+            outputs[0].register_hook(lambda grad: setattr(layer, "grad", grad.clone()))
             found.append(layer)
         elif origin is not None:
             origins.setdefault(instruction.outputs[0], origin)
@@ -116,31 +127,35 @@ def measure(net: Network, images: Tensor, labels: Tensor) -> dict[str, Any]:
         layer.weight: {
             "weight": layer.weight,
             "probe": math.sqrt(probed[layer.weight] / exact[layer.weight].numel()),
+            "upstream": math.sqrt(probed[UPSTREAM]) * rms(exact[layer.weight]),
             "together": rms(together[layer.weight]),
         }
         for layer in layers
     }
-    variance_sums: dict[str, float] = defaultdict(float)
+    by_edge: dict[str, dict[str, float]] = defaultdict(dict)
     for edge in compressed_edges(net):
         alone = errors_from([edge])
         for layer in layers:
-            variance_sums[layer.weight] += rms(alone[layer.weight]) ** 2
+            by_edge[layer.weight][edge] = rms(alone[layer.weight])
             if layer.edge == edge:
-                variances = torch.outer(layer.grad_energy, inspector.variances[edge])
-                results[layer.weight] |= {"formula": math.sqrt(variances.mean()), "alone": rms(alone[layer.weight])}
-                results[layer.weight] |= normality(alone[layer.weight], variances)
-    for weight, total in variance_sums.items():
-        results[weight]["summed"] = math.sqrt(total)
+                results[layer.weight] |= own_error(layer, alone[layer.weight], inspector.variances[edge])
+    for layer in layers:
+        sigmas = by_edge[layer.weight]
+        results[layer.weight] |= {"summed": math.hypot(*sigmas.values()), "next_norm": sigmas[layer.output]}
     edges = [inspector.summary(edge) for edge in compressed_edges(net)]
     return {"batch": len(images), "edges": edges, "convolutions": list(results.values())}
 
 
-def normality(errors: Tensor, variances: Tensor) -> dict[str, Any]:
-    """Each pair of channels has its own variance, so a layer's errors are scaled by it before they are pooled."""
-    is_live = variances > 0
-    scaled = (errors[is_live] / variances[is_live].sqrt().view(-1, 1, 1)).flatten()
+def own_error(layer: Convolution, errors: Tensor, error_variance: Tensor) -> dict[str, Any]:
+    """Each weight has its own variance, so a layer's errors are scaled by it before they are pooled."""
+    variances = layer.variances(error_variance, errors.shape)
+    is_live = variances > _NEGLIGIBLE * variances.mean()
+    scaled = errors[is_live] / variances[is_live].sqrt()
     scaled = (scaled / rms(scaled)).double().numpy()
     return {
+        "formula": layer.formula(error_variance),
+        "alone": rms(errors),
+        "live_share": float(is_live.float().mean()),
         "within_sigma": float((np.abs(scaled) < 1).mean()),
         "kurtosis": float(stats.kurtosis(scaled)),
         "unscaled_kurtosis": float(stats.kurtosis(errors.flatten().double().numpy())),
