@@ -43,7 +43,7 @@ def test_threads_change_no_result(expected):
 
 
 def test_without_openmp(expected, monkeypatch):
-    monkeypatch.setattr(threads, "_openmp_parallel", lambda: None)
+    monkeypatch.setattr(threads, "_openmp", lambda: None)
     assert everything() == expected
 
 

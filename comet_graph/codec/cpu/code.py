@@ -104,6 +104,11 @@ class Code:
         signature = ir.FunctionType(ir.VoidType(), [I64])
         self.builder.call(self.builder.inttoptr(address.raw, signature.as_pointer()), [fields.address.raw])
 
+    def ask(self, address: Value) -> Value:
+        """The result of the C function `int f(void)`."""
+        function = self.builder.inttoptr(address.raw, ir.FunctionType(I32, []).as_pointer())
+        return Value(self.builder, self.builder.call(function, [])).to(I64)
+
     def _leave_loop_alone(self, block: ir.Block) -> ir.MDValue:
         """The loops are already vectors. Unrolling them, or peeling, would only slow the compiler."""
         module = self.builder.module
@@ -195,6 +200,9 @@ class Array:
         """Never faults, whatever the address."""
         pointer = self.at(index).view(I8)._pointer
         call_intrinsic(self._builder, "prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+
+    def load_atomically(self, index: Operand) -> Value:
+        return Value(self._builder, self._builder.load_atomic(self.at(index)._pointer, "monotonic", 8))
 
     def add_atomically(self, index: Operand, amount: Operand) -> Value:
         """Returns the value before."""

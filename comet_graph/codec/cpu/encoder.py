@@ -40,7 +40,7 @@ def encode(code: Code, job: Array, dtype: torch.dtype, symbols: Symbols) -> None
     fields = encoder.fields
     directory, size = code.array(fields.directory, I32), code.array(fields.size, I64)
     staging = code.stack(I8, largest_part(dtype.itemsize) + _SPARE_BYTES)
-    with shared_parts(code, job, encoder.parts, lambda: size.add_atomically(0, 0) < fields.size_limit) as part:
+    with shared_parts(code, job, encoder.parts, lambda: size.load_atomically(0) < fields.size_limit) as part:
         first, last = encoder.chunks_of(part)
         used = code.variable(0)
         with code.loop(first, last) as chunk:

@@ -13,7 +13,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numba
 from llvmlite import ir
@@ -24,6 +24,8 @@ from comet_graph.codec.cpu.values import I64, Value
 
 Field: TypeAlias = Any  # of a job: an int or a Value
 Job = TypeVar("Job", bound=tuple)
+
+COUNTER_STRIDE = 8  # words, so that each has a cache line of its own
 
 # Read on import, so that it describes the code in memory even if the package is upgraded meanwhile.
 _HERE = Path(__file__).parent
@@ -36,6 +38,14 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit Numba's locks wh
     os.register_at_fork(
         before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
     )
+
+
+class Team(NamedTuple):
+    """The words just before a job."""
+
+    threads: Field
+    thread_number: Field  # the address of `int f(void)`, or 0
+    counters: Field  # the address of one per thread's share, which counts the parts taken from it
 
 
 class Kernel:
@@ -71,18 +81,29 @@ def read_job(job: Array, kind: type[Job]) -> Job:
 
 @contextlib.contextmanager
 def shared_parts(code: Code, job: Array, parts: Value, may_go_on: Callable[[], Value] | None = None) -> Iterator[Value]:
-    """Loops over this thread's share of `parts`. The word before the job counts those that have been taken."""
+    """Loops over the parts that this thread takes: those of its own share, then what the others have left.
+
+    Shares are cut as torch cuts its own work, so a core mostly touches memory that is already in its cache.
+    """
+    team = read_job(job.at(-len(Team._fields)), Team)
+    own = code.choose(team.thread_number != 0, lambda: code.ask(team.thread_number), lambda: code.value(0))
     part = code.variable(0)
+    with code.loop(own, own + team.threads) as turn:
+        share = turn % team.threads
+        first, stop = parts * share // team.threads, parts * (share + 1) // team.threads
+        taken = code.array(team.counters, I64).at(share * COUNTER_STRIDE)
 
-    def take() -> Value:
-        part.value = job.add_atomically(-1, 1)
-        return part.value < parts
+        def take() -> Value:
+            part.value = first + taken.add_atomically(0, 1)
+            return part.value < stop
 
-    def take_if_allowed() -> Value:
-        return take() if may_go_on is None else code.choose(allowed := may_go_on(), take, lambda: allowed)
+        def take_if_allowed() -> Value:
+            allowed = first + taken.load_atomically(0) < stop
+            allowed = allowed if may_go_on is None else allowed & may_go_on()
+            return code.choose(allowed, take, lambda: allowed)
 
-    with code.repeat_while(take_if_allowed):
-        yield part.value
+        with code.repeat_while(take_if_allowed):
+            yield part.value
 
 
 @intrinsic(prefer_literal=True)

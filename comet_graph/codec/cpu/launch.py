@@ -12,8 +12,7 @@ from comet_graph.codec.cpu import chunks, decoder, elementwise, encoder
 from comet_graph.codec.cpu.elementwise import MaskJob, OffsetJob, StatisticsJob
 from comet_graph.codec.cpu.kernels import compiled
 from comet_graph.codec.cpu.rounding import GridFields
-from comet_graph.codec.cpu.tensor_kernel import PART_CHUNKS
-from comet_graph.codec.cpu.threads import run, thread_count
+from comet_graph.codec.cpu.threads import new_counters, run, thread_count
 from comet_graph.codec.cpu.tiles import Geometry
 from comet_graph.codec.grid import Grid, dither_keys
 from comet_graph.codec.layout import Layout
@@ -52,7 +51,6 @@ def encode(x: Tensor, layout: Layout, grid: Grid, coder: str) -> Buffer:
     write_chunk = compiled(chunks.write_chunk, coder, layout.columns == 1)
     tables, threads = _Tables(), thread_count(layout.count)
     job = (*_geometry(layout, 0, layout.count, grid.per_channel), *tables.grid_fields(grid))
-    parts = -(-layout.chunks // PART_CHUNKS)
     allowance = max(layout.count // 2, _LEAST_PIECE)
     # Every thread may start one more part just short of the allowance.
     room = min(allowance + threads * encoder.largest_part(x.element_size()), largest_size(layout, x.element_size()))
@@ -60,12 +58,12 @@ def encode(x: Tensor, layout: Layout, grid: Grid, coder: str) -> Buffer:
     size = ctypes.c_int64(4 * layout.chunks)
     directory = array.array("B", bytes(size.value))
     pieces: list[tuple[object, int, int]] = [(directory, *directory.buffer_info())]
-    next_part = 0
-    while next_part < parts:
+    counters = new_counters(threads)
+    while not pieces[1:] or pieces[-1][2] >= allowance:  # a piece that isn't full was the last
         scratch, before = x.new_empty(room, dtype=torch.uint8), size.value
         output = (scratch.data_ptr() - before, ctypes.addressof(size), before + allowance)
         fields = encoder.EncodeFields(x.data_ptr(), write_chunk.address, directory.buffer_info()[0], *output)
-        next_part = run(kernel, job + fields, threads, next_part)
+        run(kernel, job + fields, threads, counters)
         pieces.append((scratch, scratch.data_ptr(), size.value - before))
 
     data = x.new_empty(size.value + SLACK, dtype=torch.uint8)

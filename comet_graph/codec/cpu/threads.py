@@ -6,10 +6,11 @@ import functools
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
+from typing import NamedTuple
 
 import torch
 
-from comet_graph.codec.cpu.kernels import Kernel
+from comet_graph.codec.cpu.kernels import COUNTER_STRIDE, Kernel, Team
 
 _LEAST_SHARED = 2**16  # elements; with fewer, waking threads costs more than it saves
 _IMPORTED_BY = os.getpid()
@@ -19,36 +20,48 @@ def thread_count(elements: int) -> int:
     return torch.get_num_threads() if elements >= _LEAST_SHARED else 1
 
 
-def run(kernel: Kernel, job: Iterable[int], threads: int, first_part: int = 0) -> int:
-    """Each thread calls the kernel and takes parts of the job. Returns the number of the first part not taken."""
-    words = array.array("q", (first_part, *job))
-    address = words.buffer_info()[0] + words.itemsize
+def new_counters(threads: int) -> array.array:
+    return array.array("q", bytes(8 * COUNTER_STRIDE * threads))
+
+
+def run(kernel: Kernel, job: Iterable[int], threads: int, counters: array.array | None = None) -> None:
+    """Each thread calls the kernel and takes parts of the job. An earlier run's `counters` resume it."""
+    counters = counters or new_counters(threads)
+    openmp = _openmp() if threads > 1 and os.getpid() == _IMPORTED_BY else None  # its pool doesn't survive a fork
+    team = Team(threads, openmp.thread_number if openmp else 0, counters.buffer_info()[0])
+    words = array.array("q", (*team, *job))
+    address = words.buffer_info()[0] + len(team) * words.itemsize
     if threads == 1:
         kernel.call(address)
-    elif os.getpid() == _IMPORTED_BY and (parallel := _openmp_parallel()):  # OpenMP's pool doesn't survive a fork
-        parallel(kernel.address, address, threads, 0)
+    elif openmp:
+        openmp.parallel(kernel.address, address, threads, 0)
     else:
         workers = [_pool(os.getpid()).submit(kernel.call, address) for _ in range(threads - 1)]
         try:
             kernel.call(address)
         finally:  # the caller frees the tensors next
             wait([worker for worker in workers if not worker.cancel()])
-    return words[0]
+
+
+class _OpenMp(NamedTuple):
+    parallel: Callable[[int, int, int, int], None]
+    thread_number: int  # a function's address
 
 
 @functools.cache
-def _openmp_parallel() -> Callable[[int, int, int, int], None] | None:
+def _openmp() -> _OpenMp | None:
     """The entry to torch's own OpenMP pool.
 
     Its threads spin for a while after each torch operation, so a second pool would have to fight them for cores.
     """
     try:
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        library = ctypes.CDLL(torch._C.__file__)
+        parallel, thread_number = library.GOMP_parallel, library.omp_get_thread_num
     except (OSError, AttributeError):
         return None
     parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
     parallel.restype = None
-    return parallel
+    return _OpenMp(parallel, ctypes.cast(thread_number, ctypes.c_void_p).value or 0)
 
 
 @functools.cache
