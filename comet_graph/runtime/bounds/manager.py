@@ -65,7 +65,7 @@ class Manager:
     def before_encoding(self, code: Coded, rows: Rows, value: Tensor) -> None:
         if self.refit and not self._wants_noise() and has_data(value):  # a probe would distort the step's time
             self.trials = self.trials or Trials(value.device)
-            if code.name not in self.trials.upgrades:
+            if code.name not in self.trials.sizes:
                 self.trials.run(code.name, value, code.grid(rows, value), code.decodes)
 
     def begin_backward(self, batch: int) -> Probe | None:
