@@ -1,7 +1,14 @@
 import pytest
+import torch
 from click.testing import CliRunner
 
 from comet_graph.cli import main
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """The dither follows torch's seed, so without this a test's result would depend on the tests before it."""
+    torch.manual_seed(0)
 
 
 @pytest.fixture

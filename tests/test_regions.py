@@ -6,9 +6,20 @@ import pickle
 
 import pytest
 import torch
-from region_cases import distance, gradients, loss_of, random_network, resnet, squeeze_excite, tiny_slices, vgg  # noqa: F401
+from region_cases import (
+    Twin,
+    distance,
+    gradients,
+    loss_of,
+    random_network,
+    resnet,
+    squeeze_excite,
+    tiny_slices,  # noqa: F401
+    vgg,
+)
 
 import comet_graph
+from comet_graph.runtime.kernels import weighted
 from comet_graph.runtime.sources import Source
 
 pytestmark = [pytest.mark.usefixtures("tiny_slices"), pytest.mark.filterwarnings("ignore:.*folded")]
@@ -50,6 +61,37 @@ def test_dithered_gradients_are_unbiased(tmp_path, make):
     draws = [gradients(net, x) for _ in range(25)]
     mean = {name: torch.stack([draw[name] for draw in draws]).mean(0) for name in wanted}
     assert distance(mean, wanted) < 0.4 * sum(distance(draw, wanted) for draw in draws) / len(draws)
+
+
+@pytest.mark.parametrize("frozen", [(), ("w1", "w2")])
+def test_wide_norms_match_plain_pytorch(tmp_path, frozen):
+    """From 64 channels on, BatchNorm takes other paths. The last norm's input has a second reader."""
+    twin = Twin((3, 6, 6))
+    stem = twin.relu(twin.norm(twin.conv("x", 64)))
+    block = twin.binary("Add", twin.norm(twin.conv(stem, 64)), twin.norm(twin.conv(stem, 64, 1)))
+    fork = twin.conv(twin.relu(block), 64, 1)
+    twin.head(twin.binary("Add", twin.relu(twin.norm(fork)), fork))
+    x = twin.batch(size=7)
+    for options, tolerance in (({"policy": "lossless"}, 1e-4), ({"error_bounds": {"*": 1e-4}}, 1e-3)):
+        net, plain = twin.rewrite(tmp_path, **options), twin.plain()
+        for name in frozen:
+            net.get_parameter(name).requires_grad_(False)
+            plain.get_parameter(name).requires_grad_(False)
+        assert distance(gradients(net, x), gradients(plain, x)) < tolerance
+
+
+@pytest.mark.parametrize("transposed", [0, 1])
+def test_linear_layers_run_as_convolutions(monkeypatch, transposed):
+    monkeypatch.setattr(weighted, "_HAS_WIDE_VECTORS", True)
+    x, weight, bias = (torch.randn(shape, requires_grad=True) for shape in ((100, 3, 24), (40, 24), (40,)))
+    grad, wanted = torch.randn(3, 100, 40), torch.nn.functional.linear(x.transpose(0, 1), weight, bias)
+    kernel = weighted.Linear(transposed)
+    inputs = [x.detach().transpose(0, 1), weight.detach().t() if transposed else weight.detach(), bias.detach()]
+    dx, dw, db = kernel.backward((0, 3), grad, inputs, None, [True] * 3)
+    found = (kernel.compute(inputs), dx.transpose(0, 1), dw.t() if transposed else dw, db)
+    torch.testing.assert_close(
+        found, (wanted, *torch.autograd.grad(wanted, (x, weight, bias), grad)), atol=1e-4, rtol=1e-4
+    )
 
 
 def test_norm_weights_that_are_zero_tiny_or_negative(tmp_path):

@@ -8,8 +8,9 @@ from torch import Tensor
 from comet_graph.runtime.bounds.probe import Probe, Sighting
 from comet_graph.runtime.calls import Call
 from comet_graph.runtime.forward import Run
-from comet_graph.runtime.kernels.batch_norm import BatchNorm
-from comet_graph.runtime.slices import Collector, Rows, take
+from comet_graph.runtime.kernels.base import Gradients, per_channel
+from comet_graph.runtime.kernels.batch_norm import BatchNorm, scales_quickly
+from comet_graph.runtime.slices import Collector, Rows, address, take
 from comet_graph.runtime.sources import Reader
 
 
@@ -19,11 +20,14 @@ class Backward:
         self.probe = probe
         self.shared_grads: dict[str, Tensor] = {}
         self.norm_sums: dict[Call, Tensor] = {}  # per BatchNorm, its weight's and bias's gradients, stacked
+        self.deferred: dict[Call, bool] = {}
+        self.borrowed: set[int] = set()  # addresses of the incoming gradients
 
     def gradients(self, incoming: Mapping[str, Tensor]) -> dict[str, Tensor]:
         run, region = self.run, self.run.region
         donors = [grad for name, grad in incoming.items() if name in region.private]
         collector = Collector(run.rows, donors, incoming.values())
+        self.borrowed = {address(grad) for grad in incoming.values()}
         for rows in run.slices:
             collector.add(rows, self._slice(rows, incoming))
         results = collector.results | {name: collector.own(grad) for name, grad in self.shared_grads.items()}
@@ -58,17 +62,31 @@ class Backward:
         ]  # fmt: skip
         output_source = run.sources[step.output] if kernel.reads_output else None
         output = None if output_source is None else reader.get(output_source)
-        results = kernel.backward(rows, grad, inputs, output, needs)
+        corrected = isinstance(kernel, BatchNorm) and kernel.uses_batch and needs[0]
+        if corrected and self._defers_gain(call, grad):
+            results: Gradients = (grad, *kernel.backward(rows, grad, inputs, output, [False, True, True])[1:])
+        else:
+            results = kernel.backward(rows, grad, inputs, output, needs)
         if self.probe is not None:
             sighting = Sighting(call, reader, grad, inputs, output, needs, results, read, output_source)
             self.probe.see(sighting, closely=rows in (run.slices[0], run.slices[len(run.slices) // 2]))
-        if isinstance(kernel, BatchNorm) and kernel.uses_batch and needs[0]:
+        if corrected:
             self.norm_sums[call] = torch.stack(
                 [sums for sums in results[1:3] if sums is not None]
             ) + self.norm_sums.get(call, 0)
         for position, result in enumerate(results[: len(needs)]):
             if needs[position] and result is not None:
                 self._accumulate(str(step.inputs[position]), call.fitted(position, rows, result), grads)
+
+    def _defers_gain(self, call: Call, grad: Tensor) -> bool:
+        """Whether BatchNorm's second pass applies its gain too, which spares the first a trip through memory."""
+        if call not in self.deferred:
+            steps, name = self.run.region.steps, call.step.inputs[0]
+            alone = sum(step.inputs.count(name) for step in steps) == 1
+            # A gradient that is passed on unchanged keeps its memory from being reused.
+            fresh = address(grad) not in self.borrowed
+            self.deferred[call] = len(self.run.slices) > 1 and alone and fresh and scales_quickly(grad)
+        return self.deferred[call]
 
     def _accumulate(self, name: str, grad: Tensor, grads: dict[str, Tensor]) -> None:
         if name not in self.run.shared:
@@ -86,9 +104,13 @@ class Backward:
         assert isinstance(norm, BatchNorm)
         scale, offset = norm.correction(sums[0], sums[1])
         source = self.run.sources[name]
-        for rows in self.run.slices:
+        for rows in reversed(self.run.slices):  # the last slices are still in cache, and the first are needed next
             target = results[name] if self.run.ragged else take(results[name], rows)
-            source.add_affine(target, rows, norm.mean, scale, offset)
+            through_statistics = source.affine(rows, norm.mean, scale, offset)
+            if self.deferred[call]:
+                torch.addcmul(through_statistics, target, per_channel(norm.gain, target), out=target)
+            else:
+                target.add_(through_statistics)
         if self.probe is not None:
             self.probe.see_correction(call, source, scale)
 

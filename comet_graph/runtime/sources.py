@@ -25,11 +25,10 @@ class Source:
     def read(self, reader: "Reader") -> Tensor:
         raise NotImplementedError
 
-    def add_affine(self, target: Tensor, rows: Rows, mean: Tensor, scale: Tensor, offset: Tensor) -> None:
-        """`target += scale * (value - mean) + offset`, per channel."""
+    def affine(self, rows: Rows, mean: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
+        """`scale * (value - mean) + offset`, per channel."""
         value = Reader(rows).get(self)
-        centred = value - per_channel(mean, value)
-        target.add_(centred.mul_(per_channel(scale, value)).add_(per_channel(offset, value)))
+        return (value - per_channel(mean, value)).mul_(per_channel(scale, value)).add_(per_channel(offset, value))
 
 
 class Reader:
@@ -177,14 +176,11 @@ class Normalised(Coded):
         return self.units
 
     def affine(self, rows: Rows, mean: Tensor, scale: Tensor, offset: Tensor, rectify: bool = False) -> Tensor:
-        """`scale * (value - mean) + offset`, straight from the code."""
+        """Straight from the code, in one pass."""
         scale, offset = scale.float(), torch.addcmul(offset, scale, self.origin - mean).float()
         return self.chunks.gather(
             rows, lambda packed, part: codec.decode(packed, part, scale=scale, offset=offset, rectify=rectify)
         )
-
-    def add_affine(self, target: Tensor, rows: Rows, mean: Tensor, scale: Tensor, offset: Tensor) -> None:
-        target.add_(self.affine(rows, mean, scale, offset))
 
 
 class NormOutput(Source):

@@ -57,9 +57,13 @@ class BatchNorm(Kernel):
         self.weight, self.bias = weight.to(wide, copy=True), bias.to(wide, copy=True)
         self.inverse_std = (self.var + self.eps).rsqrt()
         self.gain = self.weight * self.inverse_std
+        self.shift = torch.addcmul(self.bias, self.mean, self.gain, value=-1)
 
     def compute(self, inputs: Inputs) -> Tensor:
-        return torch.native_batch_norm(inputs[0], self.weight, self.bias, self.mean, self.var, False, 0.0, self.eps)[0]
+        x = inputs[0]
+        if scales_quickly(x):
+            return torch.addcmul(per_channel(self.shift, x), x, per_channel(self.gain, x))
+        return torch.native_batch_norm(x, self.weight, self.bias, self.mean, self.var, False, 0.0, self.eps)[0]
 
     def trace(self, rows: Rows, inputs: Inputs) -> Tensor:
         mean, var = (None, None) if self.uses_batch else (self.mean, self.var)
@@ -94,10 +98,16 @@ class BatchNorm(Kernel):
         return self.batch_mean + sign * distance * self.batch_std, sign
 
 
+def scales_quickly(x: Tensor) -> bool:
+    """Whether plain arithmetic with a vector per channel beats BatchNorm's own kernel: its inner loop must be long."""
+    return x.is_cpu and x.dtype == torch.float32 and x.dim() > 2 and x.stride(1) == 1 and x.shape[1] >= 64
+
+
 def _statistics(x: Tensor, slices: Sequence[Rows], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Mean and biased variance per channel. On a CPU, slices stay in cache for the second pass and sum more exactly."""
     if x.device.type != "cpu" or len(slices) == 1:
         return _moments(x, dtype)
+    slices = slices[::-1]  # the last are still in cache, and the first are needed next
     means, variances = map(torch.stack, zip(*(_moments(take(x, rows), dtype) for rows in slices), strict=True))
     shares = torch.tensor([(stop - start) / x.shape[0] for start, stop in slices], dtype=dtype)[:, None]
     mean = (shares * means).sum(0)

@@ -21,6 +21,9 @@ from comet_graph.runtime.kernels.base import (
 )
 from comet_graph.runtime.slices import Rows
 
+_HAS_WIDE_VECTORS = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_LEAST_ROWS, _LEAST_FEATURES = 256, 16
+
 
 class Weighted(Kernel):
     weights = (1, 2)
@@ -94,14 +97,14 @@ class Linear(Weighted):
 
     def compute(self, inputs: Inputs) -> Tensor:
         x, weight, bias = padded(inputs, 3)
-        return F.linear(x, weight.t() if self.transposed else weight, bias)
+        return _linear(x, weight.t() if self.transposed else weight, bias)
 
     def backward(self, rows: Rows, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
         x, weight = inputs[:2]
         flat = grad.flatten(0, -2)
         dx = dw = None
         if needs[0]:
-            dx = (flat @ (weight.t() if self.transposed else weight)).view(x.shape)
+            dx = _linear(flat, weight if self.transposed else weight.t(), None).view(x.shape)
         if needs[1]:
             x = x.flatten(0, -2)
             dw = x.t() @ flat if self.transposed else flat.t() @ x
@@ -112,3 +115,15 @@ class Linear(Weighted):
 
     def fan_in(self, weight: Tensor) -> float:
         return weight.shape[0 if self.transposed else 1]
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, as a 1×1 convolution where that is faster: on AMD, oneDNN uses AVX-512 and MKL's products don't."""
+    rows, (outputs, inputs) = math.prod(x.shape[:-1]), weight.shape
+    # A convolution makes up to two copies of the weight, so the activations must outweigh those.
+    suits = rows >= max(_LEAST_ROWS, 2 * min(outputs, inputs)) and min(outputs, inputs) >= _LEAST_FEATURES
+    if not (suits and _HAS_WIDE_VECTORS and x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.enabled):
+        return F.linear(x, weight, bias)
+    image = x.reshape(1, rows, 1, inputs).permute(0, 3, 1, 2)
+    kernel = weight.contiguous().view(outputs, 1, 1, inputs).permute(0, 3, 1, 2)
+    return F.conv2d(image, kernel, bias).permute(0, 2, 3, 1).reshape(*x.shape[:-1], outputs)
