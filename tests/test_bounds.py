@@ -6,7 +6,7 @@ import math
 
 import pytest
 import torch
-from region_cases import distance, gradients, loss_of, resnet, squeeze_excite, vgg
+from region_cases import Twin, distance, gradients, loss_of, resnet, squeeze_excite, vgg
 
 import comet_graph
 from comet_graph.runtime.bounds.findings import Term
@@ -45,6 +45,18 @@ def test_noise_policy_meets_its_share(tmp_path, make, share):
         shares += [error / torch.stack([exact[name] for _, exact in pairs]).var(0).sum()] if p.dim() == 4 else []
     assert share / 10 < max(shares) < 2.5 * share
     assert max(edge.predicted_noise or 0 for edge in comet_graph.report(net)) == pytest.approx(share, rel=0.05)
+
+
+def test_a_norm_before_a_depthwise_layer_meets_its_share(tmp_path):
+    """The second norm undoes the first one's scale, so with a small β that scale's gradient is small too."""
+    twin = Twin((3, 12, 12))
+    x = twin.relu(twin.norm(twin.conv("x", 8)))
+    twin.head(twin.conv(twin.relu(twin.norm(twin.conv(x, 8, groups=8))), 8, 1))
+    twin.weights["w1"][:], twin.weights["w2"][:] = 1.0, 0.1
+    net, plain = twin.rewrite(tmp_path), twin.plain()
+    pairs = [[class_gradients(side, twin, seed)["w1"] for side in (net, plain)] for seed in range(16)][6:]
+    lossy, exact = map(torch.stack, zip(*pairs, strict=True))
+    assert (lossy - exact).square().mean(0).sum() / exact.var(0).sum() < 0.1
 
 
 def test_allocation_favours_the_larger_edge_and_meets_every_limit():

@@ -9,7 +9,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from comet_graph.runtime.bounds.findings import UPSTREAM, Findings, Layer, Term
 from comet_graph.runtime.calls import Call
 from comet_graph.runtime.kernels.base import Gradients, Inputs, energy, other_than_channels, per_channel
 from comet_graph.runtime.kernels.batch_norm import BatchNorm
-from comet_graph.runtime.kernels.weighted import Weighted
+from comet_graph.runtime.kernels.weighted import Conv, Weighted
 from comet_graph.runtime.slices import Rows
 from comet_graph.runtime.sources import Coded, Normalised, NormOutput, Reader, Source
 
@@ -42,6 +42,15 @@ class Sighting:
     results: Gradients
     read: Mapping[int, Source]
     output_source: Source | None
+
+
+class _StandIn(NamedTuple):
+    """One slice of a gradient's error, sized to stand for the whole batch's."""
+
+    code: Normalised
+    error: Tensor
+    unit: Tensor  # of its square
+    is_white: bool
 
 
 def _sums() -> dict[Any, Any]:
@@ -79,6 +88,7 @@ class Probe:
         self.rms: dict[str, Tensor] = {}
         self.elements: dict[str, int] = {}
         self.carried: dict[tuple[str | None, Rows], list[tuple[str, Tensor, int]]] = defaultdict(list)
+        self.stand_ins: dict[str | None, list[_StandIn]] = defaultdict(list)  # by the value whose gradient they enter
         self.finished: list[tuple[Any, bool, _Record]] = []
 
     def see(self, sighting: Sighting, closely: bool) -> None:
@@ -89,6 +99,8 @@ class Probe:
             results = kernel.backward(sighting.reader.rows, error, sighting.inputs, sighting.output, sighting.needs)
             for position, result in _fitted(sighting, results):
                 self._follow(sighting, position, edge, result, largest)
+        for stand_in in self.stand_ins.pop(call.step.output, ()):
+            self._follow_stand_in(sighting, stand_in)
         if not (has_weights or kernel.smooth or isinstance(kernel, BatchNorm)) or not grad.numel():
             return
         record = self.records[call]
@@ -162,11 +174,11 @@ class Probe:
             norm, units = source.norm, source.units
             # The error in Σ dy·x̂ moves the whole gradient along x̂; each value's own error adds white noise.
             along = self.records[call].grad_energy * (norm.gain * norm.inverse_std * units).square() / 3
-            white = (scale * units).square().sum() * (norm.count / 3)
+            white = (scale * units).square() * (norm.count / 3)
             self.corrections[source.name] = (source, along, white)
             record = self.records[call]
             to_relative = record.close_slices / (record.grad_energy * norm.gain.square()).sum().clamp(min=1e-37)
-            record.add_white(UPSTREAM, source, white * to_relative)
+            record.add_white(UPSTREAM, source, white.sum() * to_relative)
             record.averages[Term(UPSTREAM, source.name)] += along.sum() / norm.count * to_relative
 
     def _see_next_norm(self, sighting: Sighting, record: _Record) -> None:
@@ -180,11 +192,40 @@ class Probe:
         # Unit size keeps it inside float16's range.
         size = along.max().clamp(min=1e-30)
         y *= per_channel(code.norm.inverse_std * (along / size).sqrt(), y) * (y.shape[1] / y.numel())
-        covariance = kernel.backward(rows, y.to(inputs[0].dtype), inputs[:2], None, [False, True])[1]
+        source = sighting.read.get(0)
+        after_norm = source is not None and any(isinstance(leaf, Normalised) for leaf in source.leaves)
+        grouped = isinstance(kernel, Conv) and kernel.groups > 1 and after_norm and sighting.needs[0]
+        dx, covariance = kernel.backward(rows, y.to(inputs[0].dtype), inputs[:2], None, [grouped, True])[:2]
         assert covariance is not None
         record.averages[Term(weight, code.name)] += energy(covariance) * size
-        white = white * energy(inputs[0]) * (kernel.fan_in(inputs[1]) / inputs[0].numel())
-        record.add_white(weight, code, white)
+        record.add_white(weight, code, white.sum() * energy(inputs[0]) * (kernel.fan_in(inputs[1]) / inputs[0].numel()))
+        if grouped:
+            loudest = white.max().clamp(min=1e-30)
+            y = _noise_like(y).mul_(per_channel((white / loudest).sqrt(), y))
+            noise = kernel.backward(rows, y.to(inputs[0].dtype), inputs[:2], None, [True, False])[0]
+            assert dx is not None and noise is not None
+            self.stand_ins[call.step.inputs[0]] += [
+                _StandIn(code, dx, size, is_white=False),
+                _StandIn(code, noise, loudest * (3 * y.shape[1] / y.numel()), is_white=True),
+            ]
+
+    def _follow_stand_in(self, sighting: Sighting, stand_in: _StandIn) -> None:
+        """Carries a BatchNorm's error back from a grouped convolution to the BatchNorm before it.
+
+        The later norm undoes each group's scale, so the earlier γ's true gradient nearly cancels. This error doesn't.
+        """
+        call, (code, error, unit, is_white) = sighting.call, stand_in
+        if isinstance(call.kernel, Weighted):
+            return
+        results = call.kernel.backward(sighting.reader.rows, error, sighting.inputs, sighting.output, sighting.needs)
+        for position, result in _fitted(sighting, results):
+            name = str(call.step.inputs[position])
+            if not isinstance(call.kernel, BatchNorm):
+                self.stand_ins[name].append(stand_in._replace(error=result))
+            elif call.is_shared[position] and is_white:
+                self.records[call].add_white(name, code, energy(result) * unit)
+            elif call.is_shared[position]:
+                self.records[call].averages[Term(name, code.name)] += energy(result) * unit
 
     def see_weights(self, grads: Mapping[str, Tensor]) -> None:
         """Ends a region. Its calls are let go, so that what they saved is freed on time."""
@@ -196,6 +237,7 @@ class Probe:
             self.corrections.pop(call.step.output, None)
         self.records.clear()
         self.carried.clear()
+        self.stand_ins.clear()
 
     def findings(self) -> Findings:
         """Reads everything back to the host."""
