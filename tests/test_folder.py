@@ -83,6 +83,7 @@ def test_names_stay_text(tmp_path):
     net, x = runpy.run_path(str(tmp_path / "odd" / "model.py"))["Model"](), resnet().batch()
     torch.testing.assert_close(net(x), resnet().plain()(x), rtol=1e-4, atol=1e-4)
     assert f"training.{hostile}" in net.state_dict()
+    assert net.get_parameter(f"training.{hostile}").shape == (8, 3, 3, 3)
     net.load_state_dict(net.state_dict())
 
 

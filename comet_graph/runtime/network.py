@@ -78,6 +78,13 @@ class Network(nn.Module):
             found[name] = table[leaf] if leaf in table else getattr(owner, leaf)
         return found
 
+    def get_submodule(self, target: str) -> nn.Module:
+        """Not through attributes, since a file may call a layer `policy` or `inputs`."""
+        owner: Any = self
+        for part in target.split("."):
+            owner = None if owner is None else owner._modules.get(part)
+        return super().get_submodule(target) if owner is None else owner
+
     def _register(self, name: str, role: str, tensor: Tensor) -> None:
         """Fills nn.Module's tables directly, because a file's names may be those of its attributes."""
         if role == "host":
