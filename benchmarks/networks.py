@@ -7,7 +7,6 @@ inputs of convolutions are stored. Where such an input is rederived, the whole c
 """
 
 import argparse
-import math
 import statistics
 import time
 from pathlib import Path
@@ -28,7 +27,7 @@ from comet_graph.runtime.spec import DERIVED
 SETTLING_STEPS = {"noise": 6, "comet": 9}  # the step after the last update chooses the coders
 
 
-def convolution_ratio(net: nn.Module, batch: int) -> float:
+def convolution_ratio(net: nn.Module, batch: int) -> float | None:
     plan = make_plan(api.source_graph(net), api.settings_of(net))
     inputs = {x for node in plan.model.graph if node.op_type == "conv" for x in present(node.inputs[:1])}
     pending = [x for x in inputs if x.name in plan.choices]  # the caller holds the first one
@@ -41,7 +40,7 @@ def convolution_ratio(net: nn.Module, batch: int) -> float:
         else:
             codes.add(value.name)
     stored = sum(edge.bytes for edge in comet_graph.report(net) if edge.name in codes and edge.action != "pack")
-    return raw / stored if stored else math.nan
+    return raw / stored if stored else None
 
 
 def seconds(module: nn.Module, data: Batch) -> float:
@@ -64,7 +63,8 @@ def measure(model: str, batch: int, data: Path | None, policy: str, timed: int) 
     before, after = (TensorMeter().read(lambda module=module: loss_of(module, last)) for module in (plain, net))
     memory = [f"{a / 2**20:.0f} → {b / 2**20:.0f} ({a / b:.1f}×)" for a, b in zip(before, after, strict=True)]
     ratios = [seconds(net, last) / seconds(plain, last) for _ in range(timed)]
-    return [*memory, f"{statistics.median(ratios):.2f}×" if ratios else "", f"{convolution_ratio(net, batch):.1f}×"]
+    time_ratio, inputs_ratio = statistics.median(ratios) if ratios else None, convolution_ratio(net, batch)
+    return [*memory, f"{time_ratio:.2f}×" if time_ratio else "", f"{inputs_ratio:.1f}×" if inputs_ratio else ""]
 
 
 if __name__ == "__main__":

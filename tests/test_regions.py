@@ -95,6 +95,19 @@ def test_linear_layers_run_as_convolutions(monkeypatch, transposed):
     )
 
 
+@pytest.mark.parametrize("shape", [(3, 1, 6, 6), (1, 1, 6, 6, 6), (1, 4, 6, 6, 6)])
+def test_grey_images_and_lone_volumes_stay_channels_last(shape):
+    rank = len(shape) - 2
+    x, weight = torch.randn(shape, requires_grad=True), torch.randn(8, shape[1], *[3] * rank, requires_grad=True)
+    wanted = getattr(torch.nn.functional, f"conv{rank}d")(x, weight, padding=1)
+    kernel, grad = weighted.Conv([1] * rank, [1] * 2 * rank, [1] * rank, 1), torch.randn_like(wanted)
+    inputs = [kernel.arrange(position, tensor.detach()) for position, tensor in enumerate((x, weight))]
+    y = kernel.compute(inputs)
+    assert y.stride(1) == 1 or not torch.backends.mkldnn.is_available()
+    found = (y, *kernel.backward((0, shape[0]), grad, inputs, None, [True, True])[:2])
+    torch.testing.assert_close(found, (wanted, *torch.autograd.grad(wanted, (x, weight), grad)), atol=1e-4, rtol=1e-4)
+
+
 def test_norm_weights_that_are_zero_tiny_or_negative(tmp_path):
     twin = resnet()
     twin.weights["w1"][:] = torch.tensor([0.0, -0.0, 0.0, 1e-20, -1e-6, -1.0, 1.0, 0.0])

@@ -21,8 +21,9 @@ from comet_graph.runtime.kernels.base import (
 )
 from comet_graph.runtime.slices import Rows
 
-_HAS_WIDE_VECTORS = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_HAS_WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _LEAST_ROWS, _LEAST_FEATURES = 256, 16
+_SMALL_SECTION = 20480  # channels × depth × height; the threshold is PyTorch's
 
 
 class Weighted(Kernel):
@@ -60,19 +61,31 @@ class Conv(Weighted):
         )  # fmt: skip
 
     def arrange(self, position: int, tensor: Tensor) -> Tensor:
-        return tensor.contiguous(memory_format=channels_last(tensor))
+        layout = channels_last(tensor)
+        if position == 1 and tensor.shape[1] == 1:
+            # This is contiguous in both layouts. Only new strides give a grey image a channels-last output.
+            return tensor.clone(memory_format=layout)
+        return tensor.contiguous(memory_format=layout)
 
     def compute(self, inputs: Inputs) -> Tensor:
         x, weight, bias = padded(inputs, 3)
-        return torch.convolution(self._pad(x), weight, bias, *self.geometry)
+        x = self._pad(x)
+        if self._misses_onednn(x):
+            return torch.mkldnn_convolution(x, weight, bias, self.geometry[1], self.stride, self.dilation, self.groups)
+        return torch.convolution(x, weight, bias, *self.geometry)
 
     def backward(self, rows: Rows, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
         x, weight, bias = padded(inputs, 3)
         wanted = [bool(need) for need in padded(needs, 3)]
         bias_shape = None if bias is None else bias.shape
+        x, doubled = self._pad(x), self._misses_onednn(x)
+        if doubled:  # a second row with no gradient is still the faster way
+            x, grad = self.arrange(0, x.expand(2, -1, -1, -1, -1)), _with_zero_row(grad)
         dx, dw, db = torch.ops.aten.convolution_backward(
-            self.arrange(0, grad), self._pad(x), weight, bias_shape, *self.geometry, wanted
+            self.arrange(0, grad), x, weight, bias_shape, *self.geometry, wanted
         )
+        if wanted[0] and doubled:
+            dx = dx[:1]
         if wanted[0] and any(self.uneven):
             dx = F.pad(dx, [-amount for amount in self.uneven])
         return dx, dw, db
@@ -86,6 +99,11 @@ class Conv(Weighted):
         if self.transposed:
             return weight[:, 0].numel() / self.groups / math.prod(self.stride)
         return weight[0].numel()
+
+    def _misses_onednn(self, x: Tensor) -> bool:
+        """PyTorch gives a lone 3-D sample with a small cross-section to a slow kernel that unfolds it whole."""
+        lone = x.dim() == 5 and x.shape[0] == 1 and math.prod(x.shape[1:4]) <= _SMALL_SECTION
+        return lone and self.groups == 1 and not self.transposed and _suits_onednn(x)
 
     def _pad(self, x: Tensor) -> Tensor:
         return F.pad(x, self.uneven) if any(self.uneven) else x
@@ -117,12 +135,23 @@ class Linear(Weighted):
         return weight.shape[0 if self.transposed else 1]
 
 
+def _suits_onednn(x: Tensor) -> bool:
+    plain = type(x) is Tensor and x.is_cpu and x.dtype == torch.float32
+    return plain and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+
+
+def _with_zero_row(row: Tensor) -> Tensor:
+    both = torch.empty((2, *row.shape[1:]), dtype=row.dtype, device=row.device, memory_format=channels_last(row))
+    both[:1], both[1:] = row, 0
+    return both
+
+
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, as a 1×1 convolution where that is faster: on AMD, oneDNN uses AVX-512 and MKL's products don't."""
     rows, (outputs, inputs) = math.prod(x.shape[:-1]), weight.shape
     # A convolution makes up to two copies of the weight, so the activations must outweigh those.
     suits = rows >= max(_LEAST_ROWS, 2 * min(outputs, inputs)) and min(outputs, inputs) >= _LEAST_FEATURES
-    if not (suits and _HAS_WIDE_VECTORS and x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.enabled):
+    if not (suits and _HAS_WIDE_VECTORS and _suits_onednn(x)):
         return F.linear(x, weight, bias)
     image = x.reshape(1, rows, 1, inputs).permute(0, 3, 1, 2)
     kernel = weight.contiguous().view(outputs, 1, 1, inputs).permute(0, 3, 1, 2)
