@@ -19,7 +19,7 @@ from region_cases import (
 )
 
 import comet_graph
-from comet_graph.runtime.kernels import weighted
+from comet_graph.runtime.kernels import smooth, weighted
 from comet_graph.runtime.sources import Source
 
 pytestmark = [pytest.mark.usefixtures("tiny_slices"), pytest.mark.filterwarnings("ignore:.*folded")]
@@ -106,6 +106,19 @@ def test_grey_images_and_lone_volumes_stay_channels_last(shape):
     assert y.stride(1) == 1 or not torch.backends.mkldnn.is_available()
     found = (y, *kernel.backward((0, shape[0]), grad, inputs, None, [True, True])[:2])
     torch.testing.assert_close(found, (wanted, *torch.autograd.grad(wanted, (x, weight), grad)), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("groups", [1, 4, 8])
+def test_group_norm_in_channels_last_with_a_large_mean(groups):
+    x = (torch.randn(3, 8, 9, 9) + 1000).contiguous(memory_format=torch.channels_last)
+    inputs, grad = [x, torch.randn(8), torch.randn(8)], torch.randn_like(x)
+    wide = [tensor.double().contiguous().requires_grad_() for tensor in inputs]
+    wanted = torch.nn.functional.group_norm(wide[0], groups, *wide[1:])
+    kernel = smooth.GroupNorm(groups, 1e-5)
+    found = (kernel.compute(inputs), *kernel.backward((0, 3), grad, inputs, None, [True] * 3))
+    assert found[0].stride() == found[1].stride() == x.stride()
+    expected = (wanted, *torch.autograd.grad(wanted, wide, grad.double()))
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3, check_dtype=False)
 
 
 def test_norm_weights_that_are_zero_tiny_or_negative(tmp_path):

@@ -50,6 +50,8 @@ class MaxPool(Kernel):
     def replay(self, rows: Rows, inputs: Inputs) -> Tensor:
         # The maximum of lossy values would be biased upwards; the recorded winner isn't.
         x, indices = self._pad(inputs[0]), self._indices(rows)
+        if self.rank == 1:  # sequences stay channels-first
+            return x.gather(2, indices)
         picked = _pixels(x).gather(1, _pixels(indices))
         return picked.unflatten(1, indices.shape[2:]).movedim(-1, 1)
 
@@ -61,8 +63,11 @@ class MaxPool(Kernel):
             geometry = (self.kernel, self.stride, self.inner_padding, self.dilation, bool(self.ceil_mode))
             x = torch.empty_like(inputs[0], memory_format=layout)  # only its shape and layout are read
             return (backward(grad, x, *geometry, self._indices(rows)),)
-        dx = grad.new_zeros((grad.shape[0], math.prod(size), grad.shape[1]))
-        dx = dx.scatter_add_(1, _pixels(self._indices(rows)), _pixels(grad)).unflatten(1, size).movedim(-1, 1)
+        if self.rank == 1:
+            dx = grad.new_zeros((*grad.shape[:2], *size)).scatter_add_(2, self._indices(rows), grad)
+        else:
+            dx = grad.new_zeros((grad.shape[0], math.prod(size), grad.shape[1]))
+            dx = dx.scatter_add_(1, _pixels(self._indices(rows)), _pixels(grad)).unflatten(1, size).movedim(-1, 1)
         return (F.pad(dx, [-amount for amount in self.outer_padding]) if self.outer_padding else dx,)
 
     def _pad(self, x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from comet_graph.runtime.kernels.base import Gradients, Inputs, Kernel, padded
+from comet_graph.runtime.kernels.base import Gradients, Inputs, Kernel, channels_last, padded
 from comet_graph.runtime.slices import Rows
 
 
@@ -126,13 +126,17 @@ class GroupNorm(Norm):
     groups: int
     eps: float
 
-    def arrange(self, position: int, tensor: Tensor) -> Tensor:
-        return tensor.contiguous()  # the channels-last CPU kernel loses precision when the mean is large
-
     def compute(self, inputs: Inputs) -> Tensor:
         x, weight, bias = padded(inputs, 3)
         if weight is None and bias is not None:
             weight = torch.ones_like(bias)
+        if x.is_cpu and x.dim() > 3 and x.element_size() >= 4 and not x.is_contiguous():
+            # The channels-last kernel loses precision when the mean is large, and the result doesn't depend on it.
+            means = x.detach().mean(list(range(2, x.dim()))).unflatten(1, (self.groups, -1))
+            means = means.mean(2, keepdim=True).expand_as(means).flatten(1)
+            x = (x - means.reshape(*means.shape, *[1] * (x.dim() - 2))).contiguous(memory_format=channels_last(x))
+        else:
+            x = x.contiguous()
         return torch.group_norm(x, self.groups, weight, bias, self.eps)
 
 
