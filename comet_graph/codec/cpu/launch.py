@@ -59,12 +59,14 @@ def encode(x: Tensor, layout: Layout, grid: Grid, coder: str) -> Buffer:
     directory = array.array("B", bytes(size.value))
     pieces: list[tuple[object, int, int]] = [(directory, *directory.buffer_info())]
     counters = new_counters(threads)
-    while not pieces[1:] or pieces[-1][2] >= allowance:  # a piece that isn't full was the last
+    while True:
         scratch, before = x.new_empty(room, dtype=torch.uint8), size.value
         output = (scratch.data_ptr() - before, ctypes.addressof(size), before + allowance)
         fields = encoder.EncodeFields(x.data_ptr(), write_chunk.address, directory.buffer_info()[0], *output)
         run(kernel, job + fields, threads, counters)
         pieces.append((scratch, scratch.data_ptr(), size.value - before))
+        if size.value - before < allowance:  # a piece that isn't full was the last
+            break
 
     data = x.new_empty(size.value + SLACK, dtype=torch.uint8)
     target = data.data_ptr()

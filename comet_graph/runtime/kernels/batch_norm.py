@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -57,7 +58,10 @@ class BatchNorm(Kernel):
         self.weight, self.bias = weight.to(wide, copy=True), bias.to(wide, copy=True)
         self.inverse_std = (self.var + self.eps).rsqrt()
         self.gain = self.weight * self.inverse_std
-        self.shift = torch.addcmul(self.bias, self.mean, self.gain, value=-1)
+
+    @cached_property
+    def shift(self) -> Tensor:
+        return torch.addcmul(self.bias, self.mean, self.gain, value=-1)
 
     def compute(self, inputs: Inputs) -> Tensor:
         x = inputs[0]

@@ -78,7 +78,8 @@ class Conv(Weighted):
         x, weight, bias = padded(inputs, 3)
         wanted = [bool(need) for need in padded(needs, 3)]
         bias_shape = None if bias is None else bias.shape
-        x, doubled = self._pad(x), self._misses_onednn(x)
+        x = self._pad(x)
+        doubled = self._misses_onednn(x)
         if doubled:  # a second row with no gradient is still the faster way
             x, grad = self.arrange(0, x.expand(2, -1, -1, -1, -1)), _with_zero_row(grad)
         dx, dw, db = torch.ops.aten.convolution_backward(
