@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import comet_graph
 from comet_graph.errors import CometError
-from comet_graph.reports.plain import Plain
+from comet_graph.measure.plain import Plain
 from comet_graph.training.data import idx
 
 BATCH = 128

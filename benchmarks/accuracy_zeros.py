@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from comet_graph.runtime.kernels.gates import SignedRelu
-from comet_graph.runtime.slices import Rows
-from comet_graph.runtime.sources import Coded, Reader
+from comet_graph.runtime.regions.slices import Rows
+from comet_graph.runtime.storage.sources import Coded, Reader
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ import torch
 import torch._functorch.config
 import torchvision
 
-from comet_graph.reports.meters import TensorMeter
+from comet_graph.measure.meters import TensorMeter
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -15,13 +15,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from comet_graph import codec
-from comet_graph.reports.plain import Plain
-from comet_graph.reports.plain_program import Instruction
+from comet_graph.measure.plain import Plain
+from comet_graph.measure.plain_program import Instruction
 from comet_graph.runtime.bounds.findings import UPSTREAM, Findings
 from comet_graph.runtime.kernels.base import per_channel
 from comet_graph.runtime.network import Network, manager_of
-from comet_graph.runtime.slices import Rows
-from comet_graph.runtime.sources import Coded, Normalised
+from comet_graph.runtime.regions.slices import Rows
+from comet_graph.runtime.storage.sources import Coded, Normalised
 
 UNIFORM_BINS = np.linspace(-1, 1, 41)  # in bounds
 NORMAL_BINS = np.linspace(-5, 5, 51)  # in standard deviations

@@ -22,9 +22,9 @@ from torch import Tensor
 import comet_graph
 from comet_graph import codec
 from comet_graph.codec import Grid, Symbols, backends, reference
-from comet_graph.reports.bench import bench, bench_lines, hardware
-from comet_graph.reports.measure import clock
-from comet_graph.reports.samples import workload_for
+from comet_graph.measure.bench import bench, bench_lines, hardware
+from comet_graph.measure.measure import clock
+from comet_graph.measure.samples import workload_for
 from comet_graph.reports.text import table
 
 TESTS = Path(__file__).parent.parent / "tests"

@@ -16,12 +16,12 @@ from torch import nn
 
 import comet_graph
 from comet_graph import api
+from comet_graph.ir.plan import present, size
+from comet_graph.measure.meters import TensorMeter
+from comet_graph.measure.plain import Plain
+from comet_graph.measure.samples import workload_for
+from comet_graph.measure.workload import Batch, loss_of, step
 from comet_graph.passes.pipeline import make_plan
-from comet_graph.plan import present, size
-from comet_graph.reports.meters import TensorMeter
-from comet_graph.reports.plain import Plain
-from comet_graph.reports.samples import workload_for
-from comet_graph.reports.workload import Batch, loss_of, step
 from comet_graph.runtime.spec import DERIVED
 
 SETTLING_STEPS = {"noise": 6, "comet": 9}  # the step after the last update chooses the coders

@@ -13,9 +13,9 @@ import torch.multiprocessing
 from torch.nn.parallel import DistributedDataParallel
 
 import comet_graph
-from comet_graph.reports.measure import SETTLING_STEPS, measure_time
-from comet_graph.reports.plain import Plain
-from comet_graph.reports.workload import Workload, step
+from comet_graph.measure.measure import SETTLING_STEPS, measure_time
+from comet_graph.measure.plain import Plain
+from comet_graph.measure.workload import Workload, step
 
 STEPS = 5
 

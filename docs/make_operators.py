@@ -3,7 +3,7 @@
 import inspect
 from pathlib import Path
 
-from comet_graph.ops.lowering import RULES
+from comet_graph.passes.lower.onnx_rules import RULES
 from comet_graph.runtime.kernels import KERNELS
 from comet_graph.runtime.kernels.base import Kernel
 from comet_graph.runtime.operators.registry import OPERATORS, Operator
@@ -25,7 +25,7 @@ def kernel_row(name: str) -> str:
     parts = {
         "inputs": kernel.reads is not Kernel.reads,
         "output": kernel.reads_output,
-        "exact masks or offsets": kernel.note_bits is not Kernel.note_bits,
+        "exact masks or offsets": kernel.mask_bits is not Kernel.mask_bits,
     }
     return f"| {name} | {', '.join(part for part, is_read in parts.items() if is_read) or 'no activation'} |"
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from comet_graph.builder import BATCH, Shape
 from comet_graph.errors import CometError
+from comet_graph.ir.builder import BATCH, Shape
 from comet_graph.models import efficientnet, plain, resnet, scientific
 from comet_graph.models.layers import Layers
 

@@ -5,9 +5,9 @@ import math
 import onnx_ir as ir
 import torch
 
-from comet_graph.annotations import Role
-from comet_graph.builder import GraphBuilder, Shape, window_count
 from comet_graph.errors import CometError
+from comet_graph.ir.annotations import Role
+from comet_graph.ir.builder import GraphBuilder, Shape, window_count
 
 
 class Layers(GraphBuilder):

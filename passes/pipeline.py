@@ -7,37 +7,36 @@ from collections.abc import Iterator, Mapping, Sequence
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
 
-from comet_graph import annotations, ops
-from comet_graph.passes import origin
-from comet_graph.passes.assign_roles import assign_roles
-from comet_graph.passes.check_nodes import check_nodes
-from comet_graph.passes.choose_actions import choose_actions
-from comet_graph.passes.choose_example import choose_example, match_input_shapes
-from comet_graph.passes.editing import prune
-from comet_graph.passes.find_dropout_masks import find_dropout_masks
-from comet_graph.passes.find_readers import find_readers
-from comet_graph.passes.fit_budget import fit_budget
-from comet_graph.passes.fold_constants import fold_constants
-from comet_graph.passes.form_regions import form_regions
-from comet_graph.passes.free_batch import free_batch
-from comet_graph.passes.freeze_weights import freeze_weights
-from comet_graph.passes.infer_sizes import infer_sizes
-from comet_graph.passes.inline_branches import inline_branches
-from comet_graph.passes.lift_constants import lift_constants
-from comet_graph.passes.lower_kernels import lower
-from comet_graph.passes.normalize_batch_norm import normalize_batch_norm
-from comet_graph.passes.normalize_dropout import normalize_dropout
-from comet_graph.passes.pool_before_relu import pool_before_relu
-from comet_graph.passes.reinitialize import reinitialize
-from comet_graph.passes.replace_classifier import replace_classifier
-from comet_graph.passes.resolve_sequences import resolve_sequences
-from comet_graph.passes.select_outputs import drop_unused, select_outputs
-from comet_graph.passes.simplify_nodes import simplify_nodes
-from comet_graph.passes.tracing import Tracer
-from comet_graph.passes.untie_weights import untie_weights
-from comet_graph.passes.upgrade_opset import upgrade_opset
-from comet_graph.passes.warn_folded_batch_norm import warn_folded_batch_norm
-from comet_graph.plan import Plan
+from comet_graph.ir import annotations, generic, origin
+from comet_graph.ir.editing import prune
+from comet_graph.ir.plan import Plan
+from comet_graph.passes.analysis.infer_sizes import infer_sizes
+from comet_graph.passes.analysis.tracing import Tracer
+from comet_graph.passes.lower.lower_kernels import lower
+from comet_graph.passes.lower.pool_before_relu import pool_before_relu
+from comet_graph.passes.prepare.assign_roles import assign_roles
+from comet_graph.passes.prepare.check_nodes import check_nodes
+from comet_graph.passes.prepare.choose_example import choose_example, match_input_shapes
+from comet_graph.passes.prepare.find_dropout_masks import find_dropout_masks
+from comet_graph.passes.prepare.fold_constants import fold_constants
+from comet_graph.passes.prepare.free_batch import free_batch
+from comet_graph.passes.prepare.freeze_weights import freeze_weights
+from comet_graph.passes.prepare.inline_branches import inline_branches
+from comet_graph.passes.prepare.lift_constants import lift_constants
+from comet_graph.passes.prepare.normalize_batch_norm import normalize_batch_norm
+from comet_graph.passes.prepare.normalize_dropout import normalize_dropout
+from comet_graph.passes.prepare.reinitialize import reinitialize
+from comet_graph.passes.prepare.replace_classifier import replace_classifier
+from comet_graph.passes.prepare.resolve_sequences import resolve_sequences
+from comet_graph.passes.prepare.select_outputs import drop_unused, select_outputs
+from comet_graph.passes.prepare.simplify_nodes import simplify_nodes
+from comet_graph.passes.prepare.untie_weights import untie_weights
+from comet_graph.passes.prepare.upgrade_opset import upgrade_opset
+from comet_graph.passes.prepare.warn_folded_batch_norm import warn_folded_batch_norm
+from comet_graph.passes.schedule.choose_actions import choose_actions
+from comet_graph.passes.schedule.find_readers import find_readers
+from comet_graph.passes.schedule.fit_budget import fit_budget
+from comet_graph.passes.schedule.form_regions import form_regions
 from comet_graph.settings import Settings
 
 DEFAULT_BATCH = 32
@@ -87,7 +86,7 @@ def prepare(
         normalize_batch_norm(graph)
         normalize_dropout(graph)
         drop_unused(graph)
-        ops.check_supported(model)
+        generic.check_supported(model)
 
         # From here on, types and shapes are known.
         tracer = Tracer(graph)

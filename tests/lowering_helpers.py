@@ -7,9 +7,9 @@ import onnxruntime
 import torch
 import torch.nn.functional as F
 
-from comet_graph import annotations, ops
-from comet_graph.ops.editing import attributes_of
-from comet_graph.passes.lower_kernels import lower
+from comet_graph.ir import annotations, generic
+from comet_graph.ir.rewriting import attributes_of
+from comet_graph.passes.lower.lower_kernels import lower
 from comet_graph.passes.pipeline import prepare
 
 
@@ -90,7 +90,7 @@ def run(model, inputs):
         if node.domain == annotations.KERNEL_DOMAIN:
             results = [KERNELS[node.op_type](*arguments, **attributes_of(node))]
         else:
-            results = ops.evaluate(node, arguments)
+            results = generic.evaluate(node, arguments)
         values.update(zip(node.outputs, results, strict=True))
     outputs = [values[value] for value in graph.outputs]
     sum((y * torch.arange(y.numel()).reshape(y.shape).cos()).sum() for y in outputs).backward()

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import onnxruntime
 import torch
 
-from comet_graph import annotations
+from comet_graph.ir import annotations
 from comet_graph.passes.pipeline import prepare
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import comet_graph
-from comet_graph.runtime import slices
+from comet_graph.runtime.regions import slices
 
 
 class Twin:

@@ -9,7 +9,7 @@ import onnxruntime
 import torch
 from PIL import Image
 
-from comet_graph.builder import BATCH
+from comet_graph.ir.builder import BATCH
 from comet_graph.models.layers import Layers
 from comet_graph.training import checkpoint
 

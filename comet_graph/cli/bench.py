@@ -64,9 +64,9 @@ def command(
     import torch
 
     from comet_graph.api import settings_of
-    from comet_graph.reports.bench import bench, bench_lines
-    from comet_graph.reports.samples import workload_for
-    from comet_graph.reports.workload import choose_batch, choose_device
+    from comet_graph.measure.bench import bench, bench_lines
+    from comet_graph.measure.samples import workload_for
+    from comet_graph.measure.workload import choose_batch, choose_device
 
     place = choose_device(device)
     if options["memory_budget"] and not options["batch"]:

@@ -22,11 +22,11 @@ def command(folder: Path, data: Path | None, batch: int | None, device: str | No
     Exits with 1 if a check fails. The folder is only read.
     """
     from comet_graph.api import load
-    from comet_graph.reports.check_compression import CHECKED_STEPS
-    from comet_graph.reports.measure import SETTLING_STEPS
-    from comet_graph.reports.samples import workload_for
-    from comet_graph.reports.verify import verify, verify_lines
-    from comet_graph.reports.workload import choose_batch, choose_device
+    from comet_graph.measure.check_compression import CHECKED_STEPS
+    from comet_graph.measure.measure import SETTLING_STEPS
+    from comet_graph.measure.samples import workload_for
+    from comet_graph.measure.verify import verify, verify_lines
+    from comet_graph.measure.workload import choose_batch, choose_device
 
     place = choose_device(device)
     net = load(folder)

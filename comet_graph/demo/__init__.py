@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from comet_graph import cli
+from comet_graph.measure.measure import measure_memory
+from comet_graph.measure.plain import Plain
+from comet_graph.measure.workload import Workload
 from comet_graph.reports import text
-from comet_graph.reports.measure import measure_memory
-from comet_graph.reports.plain import Plain
-from comet_graph.reports.workload import Workload
 from comet_graph.sizes import format_size
 from comet_graph.training.run import load_trained
 

@@ -17,14 +17,14 @@ import safetensors.torch
 from google.protobuf.message import DecodeError
 from torch import Tensor
 
-from comet_graph import ops
 from comet_graph.errors import CometError, CometWarning
 from comet_graph.export.onnx_file import write_onnx
 from comet_graph.export.source import generate
 from comet_graph.export.summary import FORMAT, FORMAT_VERSION, summarise
 from comet_graph.export.tensors import put_weights
-from comet_graph.passes.insert_codec import insert_codec, strip_codec
-from comet_graph.plan import Plan
+from comet_graph.ir import generic
+from comet_graph.ir.plan import Plan
+from comet_graph.passes.schedule.insert_codec import insert_codec, strip_codec
 from comet_graph.runtime.network import Network, read_weights
 from comet_graph.settings import Settings
 
@@ -126,7 +126,7 @@ def _read_graph(path: Path) -> ir.Model:
     try:
         model = ir.from_proto(onnx.load(path, load_external_data=False))
         strip_codec(model)
-        ops.check_supported(model)
+        generic.check_supported(model)
     except (OSError, DecodeError, ValueError, ir.serde.SerdeError, CometError) as error:
         raise CometError(f"Can't read {path}: {error}. {_REDO}") from error
     if not model.graph.outputs:

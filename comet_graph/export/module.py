@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from comet_graph.errors import CometError
 from comet_graph.export.source import generate, is_inline
 from comet_graph.export.tensors import put_weights, to_torch, without_weights
+from comet_graph.ir.plan import Plan
 from comet_graph.passes.pipeline import make_plan
-from comet_graph.plan import Plan
 from comet_graph.runtime.network import Network, networks_in
 from comet_graph.settings import Settings
 

@@ -15,11 +15,11 @@ import onnx_ir as ir
 import torch
 from onnx_ir import tensor_adapters
 
-from comet_graph import annotations, ops
-from comet_graph.annotations import Role
 from comet_graph.export.tensors import to_torch
-from comet_graph.passes.fit_budget import RESERVE
-from comet_graph.plan import Plan, Unit, is_kernel, present
+from comet_graph.ir import annotations, generic
+from comet_graph.ir.annotations import Role
+from comet_graph.ir.plan import Plan, Unit, is_kernel, present
+from comet_graph.passes.schedule.fit_budget import RESERVE
 from comet_graph.runtime.spec import Input, Policy, Region, Step
 
 _WIDTH = 120
@@ -76,7 +76,7 @@ def _host_values(graph: ir.Graph) -> set[ir.Value]:
 
     def only_for_host(value: ir.Value) -> bool:
         return not value.is_graph_output() and all(
-            not is_kernel(node) and (position in ops.host_inputs(node) or set(present(node.outputs)) <= found)
+            not is_kernel(node) and (position in generic.host_inputs(node) or set(present(node.outputs)) <= found)
             for node, position in value.uses()
         )
 
@@ -219,7 +219,7 @@ def _compute(plan: Plan) -> list[str]:
         arguments = [variables.of(value) for value in inputs]
         targets = ", ".join(map(variables.new, outputs))
         if unit.region is None:
-            lines.append(f"        {targets} = {ops.emit(unit.nodes[0], arguments)}")
+            lines.append(f"        {targets} = {generic.emit(unit.nodes[0], arguments)}")
         else:
             lines += _wrapped(8, f"{targets} = tape.run(", [f"REGIONS[{regions}]", *arguments], ")")
             regions += 1

@@ -6,14 +6,13 @@ from typing import Any
 
 import onnx_ir as ir
 
-from comet_graph import annotations
-from comet_graph.annotations import Role
-from comet_graph.passes import origin
-from comet_graph.passes.baseline_memory import baseline_lifetimes
-from comet_graph.passes.lifetimes import Allocation, Lifetimes
+from comet_graph.ir import annotations, origin
+from comet_graph.ir.annotations import Role
+from comet_graph.ir.plan import Plan, size
+from comet_graph.passes.analysis.baseline_memory import baseline_lifetimes
+from comet_graph.passes.analysis.lifetimes import Allocation, Lifetimes
+from comet_graph.passes.analysis.planned_memory import planned_lifetimes
 from comet_graph.passes.pipeline import collector_paused
-from comet_graph.passes.planned_memory import planned_lifetimes
-from comet_graph.plan import Plan, size
 
 FORMAT = "comet-graph plan"
 FORMAT_VERSION = 1

@@ -9,9 +9,9 @@ import torch
 from onnx_ir import tensor_adapters
 from torch import Tensor
 
-from comet_graph import annotations
-from comet_graph.annotations import Role
 from comet_graph.errors import CometError
+from comet_graph.ir import annotations
+from comet_graph.ir.annotations import Role
 
 
 def to_torch(value: ir.Value) -> Tensor:

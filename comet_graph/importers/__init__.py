@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from comet_graph import models
 from comet_graph.errors import CometError
-from comet_graph.importers.onnx_file import read_onnx
-from comet_graph.passes.origin import set_source
+from comet_graph.importers.onnx.file import read_onnx
+from comet_graph.ir.origin import set_source
 
 CAFFE_SUFFIXES = (".prototxt", ".pbtxt", ".pt", ".txt")
 PYTORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".pt2")

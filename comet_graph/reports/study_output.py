@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
-from comet_graph.reports.study_codecs import CODECS
+from comet_graph.measure.study_codecs import CODECS
 from comet_graph.reports.text import paragraph, printable, table
 from comet_graph.sizes import format_size
 from comet_graph.training.files import replacing

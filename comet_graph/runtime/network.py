@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from comet_graph.errors import CometError
 from comet_graph.runtime.bounds.manager import Manager
+from comet_graph.runtime.regions.tape import Tape
 from comet_graph.runtime.spec import Budget, Constant, Edge, Input, Policy
-from comet_graph.runtime.tape import Tape
 
 _STATE_KEY = "comet_graph"
 

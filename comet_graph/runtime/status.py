@@ -76,6 +76,6 @@ def report_of(manager: Manager) -> Report:
         )
         raw_total, coded_total = raw_total + raw, coded_total + stored
     edges += [
-        EdgeReport(name, "pack", None, None, count, None, None, None, ()) for name, count in manager.notes.items()
+        EdgeReport(name, "pack", None, None, count, None, None, None, ()) for name, count in manager.mask_bytes.items()
     ]
     return Report(edges, sum(edge.bytes for edge in edges), raw_total / coded_total if coded_total else None)

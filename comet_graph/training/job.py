@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from comet_graph import annotations, api
+from comet_graph import api
 from comet_graph.errors import CometError, CometWarning
+from comet_graph.ir import annotations
 from comet_graph.recipe import Feed, Recipe, get_recipe
 from comet_graph.runtime.network import Network
 from comet_graph.training import caffe_losses, network, objectives

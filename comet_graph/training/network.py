@@ -8,10 +8,11 @@ import onnx_ir as ir
 import torch
 
 import comet_graph
-from comet_graph import annotations, api
+from comet_graph import api
 from comet_graph.errors import CometError
-from comet_graph.ops.attributes import TORCH_TYPES
-from comet_graph.passes.editing import prune
+from comet_graph.ir import annotations
+from comet_graph.ir.editing import prune
+from comet_graph.ir.generic.attributes import TORCH_TYPES
 from comet_graph.runtime.network import Network
 from comet_graph.training.data.batches import Batch
 from comet_graph.training.data.fitting import Input

@@ -10,14 +10,14 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from comet_graph import annotations
-from comet_graph.annotations import Role
-from comet_graph.builder import BATCH, GraphBuilder, Shape, describe, is_free
 from comet_graph.errors import CometError
 from comet_graph.importers.caffe import fillers, schema
 from comet_graph.importers.caffe.net import Layer
 from comet_graph.importers.caffe.schema import Message
 from comet_graph.importers.caffe.weights import Weights, param_spec
+from comet_graph.ir import annotations
+from comet_graph.ir.annotations import Role
+from comet_graph.ir.builder import BATCH, GraphBuilder, Shape, describe, is_free
 from comet_graph.recipe import Recipe
 
 MAX_WEIGHTS = 2**29  # 2 GiB of float32, the most that a .caffemodel holds

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from comet_graph import annotations
-from comet_graph.builder import BATCH, GraphBuilder, Shape
 from comet_graph.importers.caffe import data, losses
 from comet_graph.importers.caffe.conversion import Conversion, ShapeError, Step
 from comet_graph.importers.caffe.layers import LAYER_TYPES, normalization, shapes
 from comet_graph.importers.caffe.net import Layer
 from comet_graph.importers.caffe.weights import Weights
 from comet_graph.importers.caffe.wiring import Wiring, Write
+from comet_graph.ir import annotations
+from comet_graph.ir.builder import BATCH, GraphBuilder, Shape
 
 PRODUCER = "comet-graph caffe"
 

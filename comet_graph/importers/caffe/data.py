@@ -4,12 +4,12 @@ import operator
 from collections.abc import Mapping, Sequence
 
 from comet_graph import recipe
-from comet_graph.builder import Shape
 from comet_graph.errors import CometError
 from comet_graph.importers.caffe import files
 from comet_graph.importers.caffe.net import Layer
 from comet_graph.importers.caffe.schema import Message
 from comet_graph.importers.caffe.wiring import Wiring, Write
+from comet_graph.ir.builder import Shape
 
 FIRST_INPUT = "*"  # a key of input_shapes, for callers that know the data but not the net
 

@@ -5,10 +5,10 @@ import math
 import numpy as np
 import torch
 
-from comet_graph.builder import Shape
 from comet_graph.importers.caffe import schema
 from comet_graph.importers.caffe.net import Layer
 from comet_graph.importers.caffe.schema import Message
+from comet_graph.ir.builder import Shape
 
 TYPES = ("constant", "gaussian", "uniform", "xavier", "msra", "positive_unitball", "bilinear")
 

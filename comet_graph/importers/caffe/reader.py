@@ -8,7 +8,6 @@ from pathlib import Path
 import onnx_ir as ir
 
 from comet_graph import recipe
-from comet_graph.builder import Shape
 from comet_graph.errors import CometError, CometWarning
 from comet_graph.importers.caffe import convert, data, losses, prototxt
 from comet_graph.importers.caffe import solver as solvers
@@ -19,6 +18,7 @@ from comet_graph.importers.caffe.net import Layer, Net, parse_net
 from comet_graph.importers.caffe.solver import SolverFile
 from comet_graph.importers.caffe.weights import Weights
 from comet_graph.importers.caffe.wiring import Wiring, Write
+from comet_graph.ir.builder import Shape
 
 KNOWN_TYPES = {*LAYER_TYPES, *data.DATA_LAYERS, *losses.LOSS_LAYERS, *losses.IGNORED_LAYERS}
 

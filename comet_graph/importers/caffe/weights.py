@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from comet_graph.builder import Shape
 from comet_graph.importers.caffe import caffemodel, schema
 from comet_graph.importers.caffe.net import Layer
 from comet_graph.importers.caffe.schema import Message
+from comet_graph.ir.builder import Shape
 
 _NEW_LAYER = "Check that the weights belong to this net and input shape, or rename the layer to start it afresh."
 

@@ -16,9 +16,9 @@ from comet_graph.runtime.bounds.findings import Findings
 from comet_graph.runtime.bounds.noise import NoiseEstimate, allocate
 from comet_graph.runtime.bounds.probe import Probe
 from comet_graph.runtime.bounds.state import TIGHTEST, Bound
-from comet_graph.runtime.slices import Rows, has_data
-from comet_graph.runtime.sources import Coded, mix
+from comet_graph.runtime.regions.slices import Rows, has_data
 from comet_graph.runtime.spec import Edge, Policy
+from comet_graph.runtime.storage.sources import Coded, mix
 
 STATE_VERSION = 1
 _LONGEST_HISTORY = 512
@@ -52,7 +52,7 @@ class Manager:
         self.refit = False  # the bounds have moved since the coders were chosen
         self.trials: Trials | None = None
         self.usage: dict[str, tuple[int, int]] = {}  # raw and stored bytes, in the last step
-        self.notes: dict[str, int] = {}  # bytes of masks and pooling offsets, in the last step
+        self.mask_bytes: dict[str, int] = {}  # bytes of masks and pooling offsets, in the last step
         self.history: dict[str, list[Moment]] = {}
         # For diagnostics: called with each code, a slice's rows and its exact value, just after encoding it.
         self.inspector: Callable[[Coded, Rows, Tensor], None] | None = None

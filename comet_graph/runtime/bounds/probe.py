@@ -17,12 +17,12 @@ from torch import Tensor
 
 from comet_graph import codec
 from comet_graph.runtime.bounds.findings import UPSTREAM, Findings, Layer, Term
-from comet_graph.runtime.calls import Call
 from comet_graph.runtime.kernels.base import Gradients, Inputs, energy, other_than_channels, per_channel
 from comet_graph.runtime.kernels.batch_norm import BatchNorm
 from comet_graph.runtime.kernels.weighted import Conv, Weighted
-from comet_graph.runtime.slices import Rows
-from comet_graph.runtime.sources import Coded, Normalised, NormOutput, Reader, Source
+from comet_graph.runtime.regions.runner import StepRunner
+from comet_graph.runtime.regions.slices import Rows
+from comet_graph.runtime.storage.sources import Coded, Normalised, NormOutput, Reader, Source
 
 _SAMPLED_ELEMENTS = 8192
 _SIDE_BRANCH = 16  # a gradient this many times smaller than the one it comes from is followed through its layers
@@ -30,10 +30,10 @@ _NOISE_PERIOD = 65537  # prime, so that the pattern lines up with no dimension
 
 
 @dataclass
-class Sighting:
+class StepBackward:
     """One kernel's backward on one slice."""
 
-    call: Call
+    call: StepRunner
     reader: Reader
     grad: Tensor
     inputs: Inputs
@@ -81,7 +81,7 @@ class Probe:
     def __init__(self, batch: int, with_layers: bool) -> None:
         self.batch = batch
         self.with_layers = with_layers  # also collect what the paper's rule needs
-        self.records: dict[Call, _Record] = defaultdict(_Record)
+        self.records: dict[StepRunner, _Record] = defaultdict(_Record)
         self.corrections: dict[str, tuple[Normalised, Tensor, Tensor]] = {}
         self.samples: dict[str, Any] = _sums()
         self.sizes: dict[str, int] = {}
@@ -91,16 +91,16 @@ class Probe:
         self.stand_ins: dict[str | None, list[_StandIn]] = defaultdict(list)  # by the value whose gradient they enter
         self.finished: list[tuple[Any, bool, _Record]] = []
 
-    def see(self, sighting: Sighting, closely: bool) -> None:
-        call, grad = sighting.call, sighting.grad
+    def see(self, seen: StepBackward, closely: bool) -> None:
+        call, grad = seen.call, seen.grad
         kernel = call.kernel
-        has_weights = any(need and shared for need, shared in zip(sighting.needs, call.is_shared, strict=True))
-        for edge, error, largest in self.carried.pop((call.step.output, sighting.reader.rows), ()):
-            results = kernel.backward(sighting.reader.rows, error, sighting.inputs, sighting.output, sighting.needs)
-            for position, result in _fitted(sighting, results):
-                self._follow(sighting, position, edge, result, largest)
+        has_weights = any(need and shared for need, shared in zip(seen.needs, call.is_shared, strict=True))
+        for edge, error, largest in self.carried.pop((call.step.output, seen.reader.rows), ()):
+            results = kernel.backward(seen.reader.rows, error, seen.inputs, seen.output, seen.needs)
+            for position, result in _fitted(seen, results):
+                self._follow(seen, position, edge, result, largest)
         for stand_in in self.stand_ins.pop(call.step.output, ()):
-            self._follow_stand_in(sighting, stand_in)
+            self._follow_stand_in(seen, stand_in)
         if not (has_weights or kernel.smooth or isinstance(kernel, BatchNorm)) or not grad.numel():
             return
         record = self.records[call]
@@ -112,30 +112,30 @@ class Probe:
             return
         record.close_grad_energy += grad_energy.sum()
         record.close_slices += 1
-        sources = [*sighting.read.values(), *filter(None, [sighting.output_source])]
+        sources = [*seen.read.values(), *filter(None, [seen.output_source])]
         codes = dict.fromkeys(leaf for source in sources for leaf in source.leaves if isinstance(leaf, Coded))
         for code in codes:
-            self._perturb(sighting, record, code)
+            self._perturb(seen, record, code)
         if codes and kernel.smooth:
-            for position, result in _fitted(sighting, sighting.results):
+            for position, result in _fitted(seen, seen.results):
                 record.upstream_energy[position] += energy(result)
-        if isinstance(kernel, Weighted) and sighting.needs[1] and call.step.output in self.corrections:
-            self._see_next_norm(sighting, record)
+        if isinstance(kernel, Weighted) and seen.needs[1] and call.step.output in self.corrections:
+            self._see_next_norm(seen, record)
 
-    def _perturb(self, sighting: Sighting, record: _Record, code: Coded) -> None:
-        call, grad, rows = sighting.call, sighting.grad, sighting.reader.rows
+    def _perturb(self, seen: StepBackward, record: _Record, code: Coded) -> None:
+        call, grad, rows = seen.call, seen.grad, seen.reader.rows
         kernel, names = call.kernel, call.step.inputs
-        shifted = _ShiftedReader(sighting.reader, code)
-        inputs = list(sighting.inputs)
-        for position, source in sighting.read.items():
+        shifted = _ShiftedReader(seen.reader, code)
+        inputs = list(seen.inputs)
+        for position, source in seen.read.items():
             inputs[position] = call.prepare(position, shifted.get(source))
         self.elements[code.name] = code.elements
         if self.with_layers and code.name not in self.rms and not isinstance(code, Normalised):
-            self.rms[code.name] = codec.statistics(sighting.reader.get(code))[0]
+            self.rms[code.name] = codec.statistics(seen.reader.get(code))[0]
         per_bound = code.bound.value**-2
         if isinstance(kernel, Weighted | BatchNorm):
-            if sighting.needs[1]:
-                error = inputs[0] - sighting.inputs[0]
+            if seen.needs[1]:
+                error = inputs[0] - seen.inputs[0]
                 if isinstance(kernel, Weighted):
                     found = kernel.weight_error(grad, error, inputs[1])
                 else:
@@ -145,30 +145,28 @@ class Probe:
                 if self.with_layers:
                     record.input_errors[code.name] += energy(error) * (per_bound / error.numel())
             return
-        output = sighting.output_source and shifted.get(sighting.output_source)
-        results = kernel.backward(rows, grad, inputs, output, sighting.needs)
-        for (position, new), (_, old) in zip(
-            _fitted(sighting, results), _fitted(sighting, sighting.results), strict=True
-        ):
+        output = seen.output_source and shifted.get(seen.output_source)
+        results = kernel.backward(rows, grad, inputs, output, seen.needs)
+        for (position, new), (_, old) in zip(_fitted(seen, results), _fitted(seen, seen.results), strict=True):
             error = (new - old) / code.bound.value
-            self._follow(sighting, position, code.name, error, grad.numel() // _SIDE_BRANCH)
+            self._follow(seen, position, code.name, error, grad.numel() // _SIDE_BRANCH)
             if kernel.smooth and not call.is_shared[position]:
                 record.upstream_errors[code.name, position] += energy(error)
 
-    def _follow(self, sighting: Sighting, position: int, edge: str, error: Tensor, largest: int) -> None:
+    def _follow(self, seen: StepBackward, position: int, edge: str, error: Tensor, largest: int) -> None:
         """Books the error in a weight's gradient, or carries a small gradient's error on to the step before.
 
         In a squeeze-excite branch the true gradient can nearly cancel while its error doesn't, so assuming that both
         pass through alike would miss most of the noise.
         """
-        call = sighting.call
+        call = seen.call
         name = call.step.inputs[position]
         if call.is_shared[position]:
             self.records[call].errors[Term(str(name), edge)] += energy(error)
         elif error.numel() <= largest:
-            self.carried[name, sighting.reader.rows].append((edge, error, largest))
+            self.carried[name, seen.reader.rows].append((edge, error, largest))
 
-    def see_correction(self, call: Call, source: Source, scale: Tensor) -> None:
+    def see_correction(self, call: StepRunner, source: Source, scale: Tensor) -> None:
         """Notes how a BatchNorm's error enters the gradient of its input, for the layer that made that input."""
         if isinstance(source, Normalised) and call in self.records:
             norm, units = source.norm, source.units
@@ -181,8 +179,8 @@ class Probe:
             record.add_white(UPSTREAM, source, white.sum() * to_relative)
             record.averages[Term(UPSTREAM, source.name)] += along.sum() / norm.count * to_relative
 
-    def _see_next_norm(self, sighting: Sighting, record: _Record) -> None:
-        call, rows, inputs = sighting.call, sighting.reader.rows, sighting.inputs
+    def _see_next_norm(self, seen: StepBackward, record: _Record) -> None:
+        call, rows, inputs = seen.call, seen.reader.rows, seen.inputs
         kernel, weight = call.kernel, str(call.step.inputs[1])
         assert isinstance(kernel, Weighted)
         code, along, white = self.corrections[call.step.output]
@@ -192,9 +190,9 @@ class Probe:
         # Unit size keeps it inside float16's range.
         size = along.max().clamp(min=1e-30)
         y *= per_channel(code.norm.inverse_std * (along / size).sqrt(), y) * (y.shape[1] / y.numel())
-        source = sighting.read.get(0)
+        source = seen.read.get(0)
         after_norm = source is not None and any(isinstance(leaf, Normalised) for leaf in source.leaves)
-        grouped = isinstance(kernel, Conv) and kernel.groups > 1 and after_norm and sighting.needs[0]
+        grouped = isinstance(kernel, Conv) and kernel.groups > 1 and after_norm and seen.needs[0]
         dx, covariance = kernel.backward(rows, y.to(inputs[0].dtype), inputs[:2], None, [grouped, True])[:2]
         assert covariance is not None
         record.averages[Term(weight, code.name)] += energy(covariance) * size
@@ -209,16 +207,16 @@ class Probe:
                 _StandIn(code, noise, loudest * (3 * y.shape[1] / y.numel()), is_white=True),
             ]
 
-    def _follow_stand_in(self, sighting: Sighting, stand_in: _StandIn) -> None:
+    def _follow_stand_in(self, seen: StepBackward, stand_in: _StandIn) -> None:
         """Carries a BatchNorm's error back from a grouped convolution to the BatchNorm before it.
 
         The later norm undoes each group's scale, so the earlier γ's true gradient nearly cancels. This error doesn't.
         """
-        call, (code, error, unit, is_white) = sighting.call, stand_in
+        call, (code, error, unit, is_white) = seen.call, stand_in
         if isinstance(call.kernel, Weighted):
             return
-        results = call.kernel.backward(sighting.reader.rows, error, sighting.inputs, sighting.output, sighting.needs)
-        for position, result in _fitted(sighting, results):
+        results = call.kernel.backward(seen.reader.rows, error, seen.inputs, seen.output, seen.needs)
+        for position, result in _fitted(seen, results):
             name = str(call.step.inputs[position])
             if not isinstance(call.kernel, BatchNorm):
                 self.stand_ins[name].append(stand_in._replace(error=result))
@@ -262,13 +260,13 @@ class Probe:
         return found
 
 
-def _fitted(sighting: Sighting, results: Gradients) -> list[tuple[int, Tensor]]:
+def _fitted(seen: StepBackward, results: Gradients) -> list[tuple[int, Tensor]]:
     """The gradients that are wanted, by input."""
-    call, rows = sighting.call, sighting.reader.rows
+    call, rows = seen.call, seen.reader.rows
     return [
         (position, call.fitted(position, rows, result))
-        for position, result in enumerate(results[: len(sighting.needs)])
-        if result is not None and sighting.needs[position]
+        for position, result in enumerate(results[: len(seen.needs)])
+        if result is not None and seen.needs[position]
     ]
 
 

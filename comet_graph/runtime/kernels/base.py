@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from comet_graph.runtime.slices import Rows
+from comet_graph.runtime.regions.slices import Rows
 
 Inputs = Sequence[Any]  # tensors, with None for an omitted optional input
 Gradients = Sequence[Tensor | None]
@@ -27,17 +27,17 @@ class Kernel:
     precision: ClassVar[Literal["low", "full", "same"]] = "same"  # under autocast
 
     training = False
-    keeps_notes = False  # whether backward or a replay will follow
+    has_backward = False  # whether backward or a replay will follow
 
     def reads(self, needs: Sequence[bool]) -> Sequence[int]:
         """The inputs whose values backward reads, given which inputs need a gradient."""
         return ()
 
-    def note_bits(self) -> int:
+    def mask_bits(self) -> int:
         """Bits kept exactly per output element, for planning."""
         return 0
 
-    def note_bytes(self) -> int:
+    def mask_bytes(self) -> int:
         return 0
 
     def arrange(self, position: int, tensor: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from comet_graph.errors import CometError
 from comet_graph.runtime.kernels.base import Gradients, Inputs, Kernel, other_than_channels, per_channel
-from comet_graph.runtime.slices import Rows, take
+from comet_graph.runtime.regions.slices import Rows, take
 
 _FARTHEST_THRESHOLD = 1e4  # in standard deviations; float32 still resolves a step that far out
 
@@ -44,7 +44,7 @@ class BatchNorm(Kernel):
                 f"BatchNorm needs more than one value per channel in train(), but got shape {tuple(x.shape)}. "
                 "Use a larger batch, or drop the last one."
             )
-        if self.uses_batch or self.keeps_notes:  # the code's grid follows the batch even where the layer doesn't
+        if self.uses_batch or self.has_backward:  # the code's grid follows the batch even where the layer doesn't
             self.batch_mean, batch_var = _statistics(x, slices, wide)
             self.batch_std = (batch_var + self.eps).sqrt()
         if self.uses_batch:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from comet_graph.runtime.kernels.base import Gradients, Inputs, Kernel, padded
-from comet_graph.runtime.slices import Rows, take
+from comet_graph.runtime.regions.slices import Rows, take
 
 
 class Add(Kernel):
@@ -98,7 +98,7 @@ class Attention(Kernel):
         return range(len(needs))
 
     def forward(self, rows: Rows, inputs: Inputs) -> Tensor:
-        if self.keeps_notes and self.training and self.dropout and not inputs[0].is_meta:
+        if self.has_backward and self.training and self.dropout and not inputs[0].is_meta:
             self.random_states[rows] = _random_state(inputs[0].device)
         return self.compute(inputs)
 

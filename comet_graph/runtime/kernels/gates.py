@@ -10,21 +10,21 @@ from torch import Tensor
 
 from comet_graph import codec
 from comet_graph.runtime.kernels.base import Gradients, Inputs, Kernel
-from comet_graph.runtime.slices import Chunks, Rows, take
+from comet_graph.runtime.regions.slices import Chunks, Rows, take
 
 
 class Gate(Kernel):
     def __post_init__(self) -> None:
         self.masks: Chunks[codec.PackedBits] = Chunks()
 
-    def note_bits(self) -> int:
+    def mask_bits(self) -> int:
         return 1
 
-    def note_bytes(self) -> int:
+    def mask_bytes(self) -> int:
         return sum(bits.nbytes for bits in self.masks.items.values())
 
     def forward(self, rows: Rows, inputs: Inputs) -> Tensor:
-        if self.keeps_notes:
+        if self.has_backward:
             self.masks.items[rows] = codec.pack_mask(self.passes(inputs[0]))
         return self.compute(inputs)
 
@@ -132,7 +132,7 @@ class Dropout(Gate):
     def active(self) -> bool:
         return self.training and self.ratio > 0
 
-    def note_bits(self) -> int:
+    def mask_bits(self) -> int:
         return int(self.ratio > 0)
 
     def begin(self, inputs: Inputs, slices: Sequence[Rows]) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from comet_graph import codec
 from comet_graph.runtime.kernels.base import Gradients, Inputs, Kernel, channels_last, torch_padding
-from comet_graph.runtime.slices import Chunks, Rows
+from comet_graph.runtime.regions.slices import Chunks, Rows
 
 
 @dataclass
@@ -32,16 +32,16 @@ class MaxPool(Kernel):
         self.outer_padding = [] if native else torch_padding(self.padding)
         self.offsets: Chunks[codec.PackedBits] = Chunks()
 
-    def note_bits(self) -> int:
+    def mask_bits(self) -> int:
         return (math.prod(self.kernel) - 1).bit_length()
 
-    def note_bytes(self) -> int:
+    def mask_bytes(self) -> int:
         return sum(bits.nbytes for bits in self.offsets.items.values())
 
     def forward(self, rows: Rows, inputs: Inputs) -> Tensor:
         x = self._pad(inputs[0])
         y, indices = self._pool(x, inputs[0].shape[2:])
-        if self.keeps_notes:
+        if self.has_backward:
             geometry = (x.shape[2:], self.kernel, self.stride, self.inner_padding, self.dilation)
             self.window = codec.Window(*map(tuple, geometry))
             self.offsets.items[rows] = codec.pack_offsets(indices, self.window)

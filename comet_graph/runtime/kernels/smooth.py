@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from comet_graph.runtime.kernels.base import Gradients, Inputs, Kernel, channels_last, padded
-from comet_graph.runtime.slices import Rows
+from comet_graph.runtime.regions.slices import Rows
 
 
 class Smooth(Kernel):

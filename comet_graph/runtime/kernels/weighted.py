@@ -19,7 +19,7 @@ from comet_graph.runtime.kernels.base import (
     padded,
     torch_padding,
 )
-from comet_graph.runtime.slices import Rows
+from comet_graph.runtime.regions.slices import Rows
 
 _HAS_WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _LEAST_ROWS, _LEAST_FEATURES = 256, 16

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from comet_graph.builder import describe
 from comet_graph.importers.caffe import schema
 from comet_graph.importers.caffe.conversion import Step
+from comet_graph.ir.builder import describe
 
 
 def same_as(op_type: str) -> Callable[[Step], ir.Value]:

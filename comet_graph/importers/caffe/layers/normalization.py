@@ -3,12 +3,12 @@
 import numpy as np
 import onnx_ir as ir
 
-from comet_graph.annotations import Role
-from comet_graph.builder import describe
 from comet_graph.importers.caffe import schema
 from comet_graph.importers.caffe.conversion import Step
 from comet_graph.importers.caffe.layers.windows import MAX_WINDOW
 from comet_graph.importers.caffe.net import Layer
+from comet_graph.ir.annotations import Role
+from comet_graph.ir.builder import describe
 
 # Caffe divides its running sums by their total weight, so they are right from the first step. A plain moving
 # average needs 1 / (1 - fraction) steps to forget its start, which at Caffe's 0.999 would spoil short runs.

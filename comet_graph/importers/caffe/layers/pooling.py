@@ -4,11 +4,11 @@ import math
 
 import onnx_ir as ir
 
-from comet_graph.builder import describe, window_count
 from comet_graph.importers.caffe import schema
 from comet_graph.importers.caffe.conversion import Step
 from comet_graph.importers.caffe.layers.windows import Window, pooling_window, spatial_sizes
 from comet_graph.importers.caffe.schema import Message
+from comet_graph.ir.builder import describe, window_count
 
 _MAX_PYRAMID_HEIGHT = 16
 

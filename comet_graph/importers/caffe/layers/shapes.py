@@ -6,9 +6,9 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from comet_graph.builder import BATCH, Shape, describe, is_free
 from comet_graph.importers.caffe import schema
 from comet_graph.importers.caffe.conversion import Step
+from comet_graph.ir.builder import BATCH, Shape, describe, is_free
 
 
 def split(step: Step) -> list[ir.Value]:

@@ -5,12 +5,12 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from comet_graph.builder import Shape, describe, window_count
 from comet_graph.importers.caffe import fillers
 from comet_graph.importers.caffe.conversion import Step
 from comet_graph.importers.caffe.layers.windows import Window, convolution_window
 from comet_graph.importers.caffe.schema import Message
 from comet_graph.importers.caffe.weights import param_spec
+from comet_graph.ir.builder import Shape, describe, window_count
 
 _NO_FILLER = "These layers have neither weights nor a filler, so they get He initialisation instead of Caffe's zeros"
 _BILINEAR = "These Deconvolutions have lr_mult 0 and neither weights nor a filler, so they interpolate bilinearly"

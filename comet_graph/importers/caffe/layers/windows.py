@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from comet_graph.builder import describe
 from comet_graph.importers.caffe.conversion import Step
 from comet_graph.importers.caffe.schema import Message
+from comet_graph.ir.builder import describe
 
 MAX_WINDOW = 2**16  # for kernels, strides, padding and dilation alike
 

@@ -1,0 +1,1 @@
+"""Baselines, and the measurements behind `bench`, `verify` and `study`."""

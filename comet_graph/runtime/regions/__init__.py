@@ -1,0 +1,1 @@
+"""Runs regions, forward and backward, a tile at a time."""

@@ -1,0 +1,191 @@
+"""One forward pass of a network: runs its regions as autograd nodes and decides how each value is stored."""
+
+import contextlib
+import zlib
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from comet_graph.errors import CometError
+from comet_graph.runtime.bounds.manager import Manager, Pass
+from comet_graph.runtime.kernels.batch_norm import BatchNorm
+from comet_graph.runtime.regions.backward import Backward, traced_gradients
+from comet_graph.runtime.regions.forward import Run
+from comet_graph.runtime.regions.schedule import schedule_for
+from comet_graph.runtime.regions.slices import Rows, address, has_data
+from comet_graph.runtime.spec import Budget, Edge, Region
+from comet_graph.runtime.storage.sources import Coded, Kept, Normalised, Source, Stored, mix
+from comet_graph.runtime.storage.spill import SpillStore
+
+
+class Tape:
+    """Lives only as long as forward, so that each saved value is freed by the last region that reads it."""
+
+    def __init__(
+        self, edges: Mapping[str, Edge], manager: Manager, training: bool, budget: Budget | None, batch: int
+    ) -> None:
+        self.edges = edges
+        self.manager = manager
+        self.training = training
+        self.budget = None if manager.exact else budget
+        self.batch = batch
+        self.current = Pass(manager, batch)
+        self.autocast: torch.dtype | None = None
+        self.sources: dict[str, Source] = {}  # what later regions may read without storing it again
+        self.pinned: set[int] = set()  # addresses of memory that must not be overwritten
+        self.resident: deque[Stored] = deque()  # under a budget: what could be spilled, oldest first
+        self.resident_bytes = 0
+        self.unspillable_bytes = 0
+        self.last_run: Run | None = None
+        self.spill_store = SpillStore()
+
+    def run(self, region: Region, *tensors: Tensor) -> Any:
+        """The region's output, or a tuple if it has several."""
+        device = tensors[0].device.type
+        if device != "cpu" or not all(x.is_cpu for x in tensors):  # values made from shapes start on the CPU
+            tensors = _on_one_device(region, tensors)
+            device = tensors[0].device.type
+        casting = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        self.autocast = torch.get_autocast_dtype(device) if casting else None
+        needs = [x.requires_grad and torch.is_grad_enabled() for x in tensors]
+        run = Run(self, schedule_for(region, self.edges, needs, self.training), tensors)
+        with _without_autocast(device):
+            if any(needs):
+                self._make_room(region)
+                outputs = _RegionNode.apply(self, run, *tensors)
+                self._settle(run, tensors)
+            else:
+                outputs = run.forward(self, [x.detach() for x in tensors])
+        return outputs if len(outputs) > 1 else outputs[0]
+
+    def open(self, name: str, norm: BatchNorm | None, exact: bool) -> Stored:
+        """Somewhere to write a value. One whose planned derivation isn't on offer is compressed instead."""
+        bound = None if exact or self.current.exact else self.manager.bounds.get(name)
+        if bound is None:
+            return Kept(name)
+        seed = self.current.seed()
+        if seed is not None:
+            seed = mix(seed, zlib.crc32(name.encode(errors="replace")))
+        if norm is not None and self.edges[name].grid != "rms":
+            return Normalised(name, bound, seed, norm, self.edges[name].grid == "split")
+        return Coded(name, bound, seed)
+
+    def encode(self, stored: Stored, rows: Rows, value: Tensor) -> None:
+        assert isinstance(stored, Coded)
+        self.manager.before_encoding(stored, rows, value)
+        stored.write(rows, value)
+        if self.manager.inspector is not None:
+            self.manager.inspector(stored, rows, value)
+
+    def _settle(self, run: Run, tensors: Sequence[Tensor]) -> None:
+        if self.current.exact:
+            self.pinned.update(address(x) for x in tensors)
+            return
+        if tensors[0].device.type == "cpu":  # elsewhere sizes arrive late, and backward collects them
+            _meter(self.manager, run)
+        if self.last_run is not None:
+            run.earlier = self.last_run.leaves
+        self.last_run = run
+        for name, stored in run.stored.items():
+            if name in self.edges and self.edges[name].offload:
+                stored.spill(self.spill_store)
+
+    def _make_room(self, region: Region) -> None:
+        """Spill the oldest values if the data has compressed worse than planned."""
+        if self.budget is None or self.last_run is None:
+            return
+        self.unspillable_bytes += sum(call.kernel.mask_bytes() for call in self.last_run.calls)
+        for name, stored in self.last_run.stored.items():
+            if name in self.edges and not stored.spilled:
+                self.resident.append(stored)
+                self.resident_bytes += stored.allocated_bytes
+        working = region.working_bytes * self.batch / self.budget.batch
+        room = self.budget.room - working - self.unspillable_bytes
+        if self.resident_bytes > room:  # exact sizes wait for a GPU, so only ask when the estimate is too high
+            self.resident_bytes = sum(stored.nbytes for stored in self.resident)
+        while self.resident_bytes > room and self.resident:
+            oldest = self.resident.popleft()
+            self.resident_bytes -= oldest.nbytes
+            oldest.spill(self.spill_store)
+
+
+class _RegionNode(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tape: Tape, run: Run, *tensors: Tensor) -> tuple[Tensor, ...]:
+        region = run.region
+        ctx.run, ctx.current = run, tape.current
+        if tape.current.exact:  # every argument is saved, for double backward
+            tape.pinned.update(address(x) for x in tensors)
+            ctx.save_for_backward(*tensors)
+        else:  # so that autograd notices a weight that changes before backward
+            changeable = run.schedule.needed & run.shared
+            ctx.save_for_backward(*(x for name, x in zip(region.arguments, tensors, strict=True) if name in changeable))
+        outputs = run.forward(tape, tensors)
+        ctx.set_materialize_grads(False)
+        constant = [y for name, y in zip(region.outputs, outputs, strict=True) if name not in run.schedule.flows]
+        ctx.mark_non_differentiable(*constant)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        run, current = ctx.run, ctx.current
+        if run is None:
+            raise CometError(
+                "Backward has already run through this forward pass and freed its saved values. "
+                "Pass retain_graph=True to the first backward() to run another."
+            )
+        tensors = ctx.saved_tensors
+        region = run.region
+        incoming = {name: grad for name, grad in zip(region.outputs, grads, strict=True) if grad is not None}
+        results: Mapping[str, Tensor] = {}
+        if incoming:
+            with _without_autocast(next(iter(incoming.values())).device.type):
+                results = _differentiate(run, current, tensors, incoming)
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.run = None
+        return (None, None, *(results.get(name) for name in region.arguments))
+
+
+def _differentiate(
+    run: Run, current: Pass, tensors: Sequence[Tensor], incoming: Mapping[str, Tensor]
+) -> Mapping[str, Tensor]:
+    if torch.is_grad_enabled():
+        if not current.exact:
+            raise CometError(
+                f"Double backward (create_graph=True) can't pass through {run.region.outputs[0]!r}, whose saved values "
+                "are compressed or packed. Run that forward pass inside `with comet_graph.exact(net):`."
+            )
+        return traced_gradients(run, tensors, incoming)
+    for stored in run.leaves:
+        stored.fetch()
+    for stored in run.earlier:
+        stored.prefetch()
+    has_no_data = not has_data(next(iter(incoming.values())))
+    if not (current.exact or has_no_data):
+        _meter(current.manager, run)
+    return Backward(run, current.enter_backward(has_no_data)).gradients(incoming)
+
+
+def _on_one_device(region: Region, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    device = next(x.device for x in tensors if not x.is_cpu)
+    for name, x in zip(region.arguments, tensors, strict=True):
+        if x.device != device and isinstance(x, torch.nn.Parameter):
+            raise CometError(f"{name!r} is on {x.device}, but its input is on {device}. Call net.to('{device}').")
+    return tuple(x.to(device, non_blocking=True) for x in tensors)
+
+
+def _meter(manager: Manager, run: Run) -> None:
+    for name, stored in run.stored.items():
+        manager.usage[name] = (stored.raw_bytes, stored.nbytes)
+    for call in run.calls:
+        if noted := call.kernel.mask_bytes():
+            manager.mask_bytes[call.step.output] = noted
+
+
+def _without_autocast(device: str) -> contextlib.AbstractContextManager[Any]:
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return torch.autocast(device, enabled=False)
+    return contextlib.nullcontext()

@@ -1,0 +1,1 @@
+"""Holds what backward reads: kept, compressed, derived or spilled."""

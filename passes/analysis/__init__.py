@@ -1,0 +1,1 @@
+"""Works out sizes, lifetimes and memory without running anything at full size."""

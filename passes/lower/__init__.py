@@ -1,0 +1,1 @@
+"""Turns ONNX operators, their patterns and captured calls into region kernels."""

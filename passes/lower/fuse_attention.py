@@ -1,0 +1,154 @@
+"""Fuse softmax(scale * q @ kᵀ + mask) @ v, and lower the Attention operator.
+
+The kernel keeps q, k and v for backward, and no matrix of scores. A mask that needs a gradient, such as a learnt
+position bias, leaves the pattern as it is.
+"""
+
+import dataclasses
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from comet_graph.ir.facts import rank, sizes
+from comet_graph.ir.generic.attributes import keywords
+from comet_graph.ir.rewriting import Editor, KernelNode, either_order, is_a, operands, optional, private
+from comet_graph.passes.lower.algebra import unscaled
+
+_MASKED = -1e30  # a fill value that no score survives being added to
+
+
+@dataclasses.dataclass
+class _Scores:
+    q: ir.Value
+    k_transposed: ir.Value
+    scale: float
+    mask: ir.Value | None = None
+    masking: ir.Node | None = None  # a Where that fills the masked scores
+
+
+def fuse_attention(editor: Editor) -> None:
+    editor.apply(_match)
+
+
+def _match(editor: Editor, node: ir.Node) -> KernelNode | None:
+    if is_a(node, "Attention"):
+        return _lower_operator(editor, node)
+    if not is_a(node, "MatMul"):
+        return None
+    weights, v = operands(node)
+    weights, dropout = _before_dropout(editor, weights)
+    softmax = _softmax(editor, weights)
+    if softmax is None or rank(v) not in (3, 4) or keywords(softmax).get("axis", -1) not in (-1, rank(v) - 1):
+        return None
+    scores = _scores(editor, operands(softmax)[0])
+    if scores is None or not editor.is_activation(scores.q) or sizes(weights)[:-1] != sizes(scores.q)[:-1]:
+        return None
+    if any(sizes(value)[:-2] != sizes(v)[:-2] for value in (scores.q, scores.k_transposed)):
+        return None
+    k = editor.transposed(node, scores.k_transposed, [*range(rank(v) - 2), rank(v) - 1, rank(v) - 2])
+    mask = _additive(editor, node, scores.masking) if scores.masking else scores.mask
+    attributes = {"scale": scores.scale, "causal": 0, "dropout": dropout}
+    if rank(v) == 4:
+        return KernelNode("attention", [scores.q, k, v, mask and _with_rank_four(editor, node, mask)], attributes)
+    _with_one_head(editor, node, [scores.q, k, v] + ([mask] if mask else []), attributes)
+    return None
+
+
+def _before_dropout(editor: Editor, weights: ir.Value) -> tuple[ir.Value, float]:
+    node = private(weights, "Dropout")
+    ratio = editor.scalar(optional(node, 1)) if node and optional(node, 2) is None else None
+    return (operands(node)[0], ratio) if node and ratio is not None and 0 <= ratio < 1 else (weights, 0.0)
+
+
+def _softmax(editor: Editor, weights: ir.Value) -> ir.Node | None:
+    """PyTorch follows a masked softmax with Where(IsNaN(p), 0, p). The kernel gives such rows zeros as well."""
+    guard = private(weights, "Where")
+    if guard is None:
+        return private(weights, "Softmax")
+    condition, zero, weights = operands(guard)
+    test = private(condition, "IsNaN")
+    is_guard = test and test.inputs[0] is weights and editor.scalar(zero) == 0
+    return private(weights, "Softmax", users=2) if is_guard else None
+
+
+def _scores(editor: Editor, value: ir.Value) -> _Scores | None:
+    node = private(value, "Add", "Where")
+    if node is None:
+        return _product(editor, value)
+    if node.op_type == "Add":
+        for term, mask in either_order(node):
+            scores = _product(editor, term) if sizes(term) == sizes(value) else None
+            if scores and not editor.may_need_gradient(mask):
+                return dataclasses.replace(scores, mask=mask)
+        return None
+    _, a, b = operands(node)
+    for term, filler in ((a, b), (b, a)):
+        fill = editor.scalar(filler)
+        scores = _product(editor, term) if sizes(term) == sizes(value) else None
+        if scores and fill is not None and fill <= _MASKED:
+            return dataclasses.replace(scores, masking=node)
+    return None
+
+
+def _product(editor: Editor, value: ir.Value) -> _Scores | None:
+    product, scale = unscaled(editor, value)
+    node = private(product, "MatMul")
+    if node is None:
+        return None
+    (q, q_scale), (k_transposed, k_scale) = (unscaled(editor, factor) for factor in operands(node))
+    scale *= q_scale * k_scale
+    return _Scores(q, k_transposed, scale) if 0 < scale < math.inf else None
+
+
+def _additive(editor: Editor, before: ir.Node, where: ir.Node) -> ir.Value:
+    condition, *branches = operands(where)
+    fills = [editor.scalar(branch) or 0.0 for branch in branches]
+    return _select(editor, before, condition, fills, where.outputs[0])
+
+
+def _select(editor: Editor, before: ir.Node, condition: ir.Value, fills: list[float], like: ir.Value) -> ir.Value:
+    assert like.dtype is not None
+    constants = [editor.new_constant(f"{like.name}/fill", np.array(fill, like.dtype.numpy())) for fill in fills]
+    return editor.insert(before, "Where", [condition, *constants], sizes(condition), like)
+
+
+def _unsqueezed(editor: Editor, before: ir.Node, value: ir.Value, axes: list[int]) -> ir.Value:
+    shape = list(sizes(value))
+    for axis in axes:
+        shape.insert(axis, (0, 1))
+    chosen = editor.new_constant(f"{value.name}/axes", np.array(axes, np.int64))
+    return editor.insert(before, "Unsqueeze", [value, chosen], shape, value)
+
+
+def _with_rank_four(editor: Editor, before: ir.Node, mask: ir.Value) -> ir.Value:
+    return mask if rank(mask) == 4 else _unsqueezed(editor, before, mask, list(range(4 - rank(mask))))
+
+
+def _with_one_head(editor: Editor, node: ir.Node, inputs: list[ir.Value], attributes: dict) -> None:
+    """Attention on [rows, length, width], where the heads are part of the rows."""
+    inputs = [_unsqueezed(editor, node, x, [1]) if rank(x) == 3 else _with_rank_four(editor, node, x) for x in inputs]
+    rows, *rest = sizes(node.outputs[0])
+    y = editor.insert(node, "attention", inputs, [rows, (0, 1), *rest], node.outputs[0], **attributes)
+    editor.redefine(node, "Squeeze", [y, editor.new_constant(f"{y.name}/axes", np.array([1], np.int64))], {})
+
+
+def _lower_operator(editor: Editor, node: ir.Node) -> KernelNode | None:
+    found, (q, k, v), mask = keywords(node), operands(node)[:3], optional(node, 3)
+    is_plain = not found.get("softcap") and all(found.get(f"{side}_window_size", -1) < 0 for side in ("left", "right"))
+    if not is_plain or any(node.inputs[4:]) or rank(q) != 4 or not editor.is_activation(q):
+        return None
+    if any(sizes(value)[:2] != sizes(q)[:2] or value.dtype != q.dtype for value in (k, v)):
+        return None
+    width, causal = editor.size(q, 3), found.get("is_causal", 0)
+    scale = found.get("scale", width**-0.5 if width else 0)
+    if scale <= 0:
+        return None
+    if mask is not None:
+        is_usable = mask.dtype in (q.dtype, ir.DataType.BOOL) and sizes(mask)[-1:] == sizes(k)[2:3]
+        if causal or not is_usable or editor.may_need_gradient(mask):
+            return None
+        if mask.dtype == ir.DataType.BOOL:
+            mask = _select(editor, node, mask, [0, -math.inf], q)
+        mask = _with_rank_four(editor, node, mask)
+    return KernelNode("attention", [q, k, v, mask], {"scale": scale, "causal": causal, "dropout": 0.0})

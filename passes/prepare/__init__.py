@@ -1,0 +1,1 @@
+"""One form for what exporters write, a role for each weight, and a free batch."""

@@ -1,0 +1,1 @@
+"""Decides regions, tiles, and what happens to each value that backward reads."""

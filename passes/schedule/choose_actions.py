@@ -1,0 +1,171 @@
+"""Gives each value that backward reads one action, and each compressed value its grid and starting bound.
+
+A value is rederived where a few cheap kernels lead to it from values that are stored anyway, and else compressed.
+
+Before: regions and readers. After: `plan.choices`.
+"""
+
+import difflib
+import fnmatch
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from comet_graph.errors import CometError
+from comet_graph.ir.plan import Choice, Plan, elements, is_kernel, kernel_of
+from comet_graph.passes.schedule.form_regions import sliced_inputs
+from comet_graph.runtime.spec import DERIVED, Edge
+
+_MOST_CODES = 1  # behind one rederived value; each adds its error and its decoding time
+_MOST_WORK = 14  # elements replayed per element rederived
+_SMALL = 1 / 256  # of the largest value read; below this, and below _FEW, a value isn't worth a code
+_FEW = 4096  # elements per sample
+
+# Starting bounds are cautious but already fit in memory. Smooth kernels pass error upstream, so they start finer.
+_START = {False: 0.1, True: 0.03}
+# Typical bits per element once the bounds have settled, by policy and by whether a smooth kernel reads the value.
+_BITS = {"noise": {False: 2.6, True: 6.0}, "comet": {False: 4.0, True: 6.0}, "fixed": {False: 4.0, True: 6.0}}
+_PINNED_BITS = 8.0
+
+
+@dataclass(frozen=True)
+class Route:
+    """How backward could get a value without storing it."""
+
+    codes: frozenset[str] = frozenset()  # the compressed values that it starts from
+    work: int = 0  # elements decoded and replayed
+
+
+def choose_actions(plan: Plan) -> None:
+    lossless = plan.settings.policy == "lossless"
+    _choose(plan, forced=set())
+    # A pattern that finds only values that would be rederived or kept asks for codes of their own.
+    compressed = [name for name, choice in plan.choices.items() if choice.edge.action == "compress"]
+    forced: set[str] = set()
+    for pattern in plan.settings.error_bounds:
+        if not any(_matches(name, pattern) for name in compressed):
+            forced.update(_readable_matches(plan, pattern))
+    if forced:
+        _choose(plan, forced)
+    for name, choice in plan.choices.items():
+        bounds = [bound for pattern, bound in plan.settings.error_bounds.items() if _matches(name, pattern)]
+        if choice.edge.action == "compress" and (lossless or bounds[-1:] == [0]):
+            reason = "policy lossless" if lossless else "its error bound is 0"
+            plan.choices[name] = Choice(replace(choice.edge, action="keep"), reason)
+        elif bounds and bounds[-1] > 0 and choice.edge.action != "keep":
+            plan.choices[name] = Choice(
+                replace(choice.edge, bound=bounds[-1], pinned=True), choice.reason, _PINNED_BITS
+            )
+
+
+def _choose(plan: Plan, forced: set[str]) -> None:
+    wanted = [name for name in plan.values if name in plan.readers and name not in plan.held_elsewhere]
+    largest = max((elements(plan.values[name], plan.batch) for name in wanted), default=0)
+    small = min(_SMALL * largest, _FEW * plan.batch)
+    plan.choices = {}
+    routes: dict[str, Route] = {}
+    for name, value in plan.values.items():  # in topological order
+        count = elements(value, plan.batch)
+        route = _route(value, routes, count)
+        if name in plan.held_elsewhere or name not in plan.activations:
+            routes[name] = Route()
+        elif name not in plan.readers:
+            routes.update({name: route} if route else {})
+        elif count < small and name not in forced:
+            plan.choices[name] = Choice(Edge("keep"), "too small to be worth a code")
+            routes[name] = Route()
+        elif route and route.work <= _MOST_WORK * count and name not in forced and not _norms_reading(plan, name):
+            mark_derived(plan, value, "rederive")
+            routes[name] = route
+        else:
+            plan.choices[name] = Choice(Edge("compress"), "")
+            routes[name] = Route(frozenset([name]), count)
+    _choose_grids(plan)
+    _choose_bounds(plan)
+
+
+def _route(value: ir.Value, routes: dict[str, Route], count: int) -> Route | None:
+    node = value.producer()
+    if node is None or not is_kernel(node) or not kernel_of(node).cheap:
+        return None
+    names = [str(x.name) for x in sliced_inputs(node)]
+    if not all(name in routes for name in names):
+        return None
+    codes = frozenset().union(*(routes[name].codes for name in names))
+    return Route(codes, count + sum(routes[name].work for name in names)) if len(codes) <= _MOST_CODES else None
+
+
+def mark_derived(plan: Plan, value: ir.Value, action: str) -> None:
+    """Marks the value, and those between it and what is stored."""
+    pending = [value]
+    while pending:
+        value = pending.pop()
+        node = value.producer()
+        assert node is not None
+        parents = sliced_inputs(node)
+        reason = f"{node.op_type} of {', '.join(str(x.name) for x in parents)}"
+        plan.choices[str(value.name)] = Choice(Edge(action), reason)
+        pending += [x for x in parents if not is_available(plan, x)]
+
+
+def is_available(plan: Plan, value: ir.Value) -> bool:
+    return value.name in plan.choices or value.name in plan.held_elsewhere or value.name not in plan.activations
+
+
+def _norms_reading(plan: Plan, name: str) -> list[ir.Node]:
+    return [node for node in plan.readers.get(name, []) if is_kernel(node) and node.op_type == "batch_norm"]
+
+
+def _is_derived(plan: Plan, value: ir.Value) -> bool:
+    return value.name in plan.choices and plan.choices[str(value.name)].edge.action in DERIVED
+
+
+def _choose_grids(plan: Plan) -> None:
+    """A value that backward only ever sees through one BatchNorm is stored in that BatchNorm's terms."""
+    unit_of = {node: unit for unit in plan.units for node in unit.nodes}
+    for name, choice in list(plan.choices.items()):
+        value, norms = plan.values[name], _norms_reading(plan, name)
+        if choice.edge.action != "compress" or len(norms) != 1 or plan.readers[name] != norms:
+            continue
+        norm, producer = norms[0], value.producer()
+        replayed_from = any(_is_derived(plan, node.outputs[0]) for node in value.consumers() if node is not norm)
+        if replayed_from or (is_kernel(producer) and producer is not None and producer.op_type == "relu"):
+            continue
+        grid, reason = "std", "per channel, in standard deviations"
+        relu, *others = norm.outputs[0].consumers() or [norm]
+        fused = relu.op_type == "relu" and not others and unit_of[relu] is unit_of[norm]
+        relu_stored = is_available(plan, relu.outputs[0]) and not _is_derived(plan, relu.outputs[0])
+        if fused and not relu_stored and norm.outputs[0].name not in plan.held_elsewhere:
+            mark_derived(plan, relu.outputs[0], "rederive")
+            grid, reason = "split", "one code for the BatchNorm, the ReLU's mask and what reads the ReLU"
+        plan.choices[name] = Choice(replace(choice.edge, grid=grid), reason)
+
+
+def _choose_bounds(plan: Plan) -> None:
+    smooth = {name for name, nodes in plan.readers.items() if any(is_kernel(n) and kernel_of(n).smooth for n in nodes)}
+    for name in reversed(plan.values):
+        node = plan.values[name].producer()
+        if name in smooth and node is not None and _is_derived(plan, plan.values[name]):
+            smooth.update(str(x.name) for x in sliced_inputs(node))
+    bits = _BITS.get(plan.settings.policy, _BITS["fixed"])
+    for name, choice in plan.choices.items():
+        edge = replace(choice.edge, bound=_START[name in smooth])
+        plan.choices[name] = Choice(edge, choice.reason, bits[name in smooth])
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatch.fnmatchcase(name, pattern)
+
+
+def _readable_matches(plan: Plan, pattern: str) -> list[str]:
+    names = [name for name in plan.choices if name in plan.readers]
+    if found := [name for name in names if _matches(name, pattern)]:
+        return found
+    if held := [name for name in plan.readers if _matches(name, pattern)]:
+        raise CometError(
+            f"The error bound for {pattern!r} matches only {held[0]!r}, which isn't compressed: "
+            f"{plan.held_elsewhere[held[0]]}. Drop that bound."
+        )
+    close = difflib.get_close_matches(pattern, names, 3, 0.3)
+    hint = f" The closest are {', '.join(map(repr, close))}." if close else ""
+    raise CometError(f"The error bound for {pattern!r} matches no edge.{hint} `comet-graph plan` lists them all.")
