@@ -7,6 +7,7 @@ from comet_graph.codec.exact import apply_mask, pack_mask, pack_offsets, unpack_
 from comet_graph.codec.grid import Grid, Symbols
 from comet_graph.codec.lossy import compress, decode, decompress, encode, statistics
 from comet_graph.codec.packed import CODERS, Packed, PackedBits
+from comet_graph.codec.seeds import mix
 from comet_graph.codec.window import Window
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "decode",
     "decompress",
     "encode",
+    "mix",
     "pack_mask",
     "pack_offsets",
     "statistics",

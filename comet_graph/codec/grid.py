@@ -75,15 +75,6 @@ def channel_values(name: str, values: Tensor, shape: tuple[int, ...], device: to
     return values.contiguous()
 
 
-def dither_keys(seed: int) -> tuple[int, int]:
-    """Two 32-bit keys from one round of SplitMix64, so that neighbouring seeds share nothing."""
-    state = (int(seed) + 0x9E3779B97F4A7C15) % 2**64
-    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-    state = (state ^ state >> 27) * 0x94D049BB133111EB % 2**64
-    state ^= state >> 31
-    return state % 2**32, state >> 32
-
-
 def _towards_zero(step: float) -> float:
     """The nearest float32 that is no larger in size, because a larger step would loosen the bound."""
     if not math.isfinite(step):

@@ -21,7 +21,7 @@ TYPES = {
     "masks.cu": (*FLOATS, torch.bool),
     "offsets.cu": (torch.int64,),
 }
-KERNELS = {kernel.name: kernel for kernel in vars(jobs).values() if isinstance(kernel, jobs.Kernel)}
+KERNELS = {kernel.name: kernel for kernel in vars(jobs).values() if isinstance(kernel, jobs.EntryPoint)}
 
 
 def test_every_file_is_covered():

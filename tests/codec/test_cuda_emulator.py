@@ -36,7 +36,7 @@ def run(tmp_path_factory):
     def launch(mistake):
         data = torch.zeros(66, dtype=torch.int32)[:64]
         with emulated_gpu():
-            kernel = cuda.device.Kernel(str(file), "sample", struct.Struct("Pq"))
+            kernel = cuda.device.EntryPoint(str(file), "sample", struct.Struct("Pq"))
             cuda.device.Device(0).launch(kernel, torch.int32, 40, data.data_ptr(), mistake)
         return data
 

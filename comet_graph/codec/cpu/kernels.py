@@ -48,7 +48,7 @@ class Team(NamedTuple):
     counters: Field  # the address of one per thread's share, which counts the parts taken from it
 
 
-class Kernel:
+class MachineCode:
     def __init__(self, function: Any) -> None:
         self.function = function
         self.address: int = function.address
@@ -56,7 +56,7 @@ class Kernel:
 
 
 @functools.cache
-def compiled(write: Callable[..., None], *options: object) -> Kernel:
+def compiled(write: Callable[..., None], *options: object) -> MachineCode:
     """The kernel that `write(code, job, *options)` spells out."""
     name = re.sub(r"\W", "_", "_".join([write.__name__, *map(str, options), _SOURCE_DIGEST]))
     _writers[name] = lambda code, job: write(code, job, *options)
@@ -69,9 +69,9 @@ def compiled(write: Callable[..., None], *options: object) -> Kernel:
     signature = numba.void(numba.int64)
     with _compiling:
         try:
-            return Kernel(numba.cfunc(signature, cache=True)(entry))
+            return MachineCode(numba.cfunc(signature, cache=True)(entry))
         except (RuntimeError, OSError):  # nowhere to write the cache
-            return Kernel(numba.cfunc(signature)(entry))
+            return MachineCode(numba.cfunc(signature)(entry))
 
 
 def read_job(job: Array, kind: type[Job]) -> Job:

@@ -14,9 +14,10 @@ from comet_graph.codec.cpu.kernels import compiled
 from comet_graph.codec.cpu.rounding import GridFields
 from comet_graph.codec.cpu.threads import new_counters, run, thread_count
 from comet_graph.codec.cpu.tiles import Geometry
-from comet_graph.codec.grid import Grid, dither_keys
+from comet_graph.codec.grid import Grid
 from comet_graph.codec.layout import Layout
 from comet_graph.codec.packed import SLACK, Buffer, Packed, largest_size
+from comet_graph.codec.seeds import dither_keys
 from comet_graph.codec.window import WindowTables
 
 _LEAST_PIECE = 2**16  # bytes

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from comet_graph.codec.cpu.kernels import COUNTER_STRIDE, Kernel, Team
+from comet_graph.codec.cpu.kernels import COUNTER_STRIDE, MachineCode, Team
 
 _LEAST_SHARED = 2**16  # elements; with fewer, waking threads costs more than it saves
 _IMPORTED_BY = os.getpid()
@@ -24,7 +24,7 @@ def new_counters(threads: int) -> array.array:
     return array.array("q", bytes(8 * COUNTER_STRIDE * threads))
 
 
-def run(kernel: Kernel, job: Iterable[int], threads: int, counters: array.array | None = None) -> None:
+def run(kernel: MachineCode, job: Iterable[int], threads: int, counters: array.array | None = None) -> None:
     """Each thread calls the kernel and takes parts of the job. An earlier run's `counters` resume it."""
     counters = counters or new_counters(threads)
     openmp = _openmp() if threads > 1 and os.getpid() == _IMPORTED_BY else None  # its pool doesn't survive a fork

@@ -6,7 +6,7 @@ from torch import Tensor
 from comet_graph.codec import reference
 from comet_graph.codec.cuda import jobs
 from comet_graph.codec.cuda.compiler import GROUPS, TALLY_BYTES, VECTORS
-from comet_graph.codec.cuda.device import Device, Kernel
+from comet_graph.codec.cuda.device import Device, EntryPoint
 from comet_graph.codec.cuda.scratch import Collector, LateBuffer
 from comet_graph.codec.grid import Grid
 from comet_graph.codec.layout import Layout
@@ -93,7 +93,7 @@ def unpack_offsets(words: Tensor, tables: WindowTables, inner: int, start: int, 
 
 
 def _launch_offsets(
-    kernel: Kernel, indices: Tensor, words: Tensor, tables: WindowTables, inner: int, start: int
+    kernel: EntryPoint, indices: Tensor, words: Tensor, tables: WindowTables, inner: int, start: int
 ) -> None:
     _device(indices.device).launch(
         kernel,

@@ -13,7 +13,7 @@ from comet_graph.codec.cuda.compiler import WARPS, architecture_for, compile_sou
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
+class EntryPoint:
     """Every kernel takes one struct. Packing it here leaves no argument's type to be guessed."""
 
     file: str
@@ -26,7 +26,7 @@ class Device:
         self.index = index
         self.context = _primary_context(index)
         self._modules: dict[tuple[str, torch.dtype], int] = {}
-        self._functions: dict[tuple[Kernel, torch.dtype], int] = {}
+        self._functions: dict[tuple[EntryPoint, torch.dtype], int] = {}
         self._streams: dict[int, torch.cuda.Stream] = {}
 
     def stream(self) -> torch.cuda.Stream:
@@ -36,7 +36,7 @@ class Device:
             self._streams.setdefault(handle, torch.cuda.current_stream(self.index))
         return self._streams[handle]
 
-    def launch(self, kernel: Kernel, dtype: torch.dtype, warps: int, *fields: float) -> None:
+    def launch(self, kernel: EntryPoint, dtype: torch.dtype, warps: int, *fields: float) -> None:
         """Queue at least `warps` warps. The first launch for a type compiles the kernel's file."""
         function = self._functions.get((kernel, dtype)) or self._load(kernel, dtype)
         parameters = ctypes.c_char_p(kernel.job.pack(*fields))  # an array of one pointer; the driver copies the job
@@ -48,7 +48,7 @@ class Device:
             with self._made_current():
                 driver.launchKernel(*arguments)
 
-    def _load(self, kernel: Kernel, dtype: torch.dtype) -> int:
+    def _load(self, kernel: EntryPoint, dtype: torch.dtype) -> int:
         with self._made_current():
             if (kernel.file, dtype) not in self._modules:
                 major, minor = torch.cuda.get_device_capability(self.index)

@@ -4,9 +4,10 @@ from struct import Struct
 
 from torch import Tensor
 
-from comet_graph.codec.cuda.device import Kernel
-from comet_graph.codec.grid import Grid, dither_keys
+from comet_graph.codec.cuda.device import EntryPoint
+from comet_graph.codec.grid import Grid
 from comet_graph.codec.layout import Layout
+from comet_graph.codec.seeds import dither_keys
 
 # In the notation of the struct module. "0P" pads to the end of a struct.
 _SHAPE = "qq II"
@@ -16,15 +17,15 @@ _STATISTICS_JOB = Struct("P q P q P")
 _MASK_JOB = Struct("PPP qq f 0P")
 _OFFSETS_JOB = Struct("PPPPP qq QQ qq i 0P")
 
-ENCODE = Kernel("encode.cu", "encode", Struct(f"PPPP {_SHAPE} {_GRID} I i"))
-DECODE = Kernel("decode.cu", "decode", Struct(f"P q P qq {_SHAPE} {_GRID} {_TABLE} {_TABLE} II iii 0P"))
-TALLY = Kernel("statistics.cu", "tally", _STATISTICS_JOB)
-SUMMARISE = Kernel("statistics.cu", "summarise", _STATISTICS_JOB)
-PACK_MASK = Kernel("masks.cu", "pack_mask", _MASK_JOB)
-UNPACK_MASK = Kernel("masks.cu", "unpack_mask", _MASK_JOB)
-APPLY_MASK = Kernel("masks.cu", "apply_mask", _MASK_JOB)
-PACK_OFFSETS = Kernel("offsets.cu", "pack_offsets", _OFFSETS_JOB)
-UNPACK_OFFSETS = Kernel("offsets.cu", "unpack_offsets", _OFFSETS_JOB)
+ENCODE = EntryPoint("encode.cu", "encode", Struct(f"PPPP {_SHAPE} {_GRID} I i"))
+DECODE = EntryPoint("decode.cu", "decode", Struct(f"P q P qq {_SHAPE} {_GRID} {_TABLE} {_TABLE} II iii 0P"))
+TALLY = EntryPoint("statistics.cu", "tally", _STATISTICS_JOB)
+SUMMARISE = EntryPoint("statistics.cu", "summarise", _STATISTICS_JOB)
+PACK_MASK = EntryPoint("masks.cu", "pack_mask", _MASK_JOB)
+UNPACK_MASK = EntryPoint("masks.cu", "unpack_mask", _MASK_JOB)
+APPLY_MASK = EntryPoint("masks.cu", "apply_mask", _MASK_JOB)
+PACK_OFFSETS = EntryPoint("offsets.cu", "pack_offsets", _OFFSETS_JOB)
+UNPACK_OFFSETS = EntryPoint("offsets.cu", "unpack_offsets", _OFFSETS_JOB)
 
 Fields = tuple[float, ...]
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from comet_graph.codec.grid import COUNTER_FACTOR, MIX_FACTORS, Grid, Symbols, dither_keys
+from comet_graph.codec.grid import COUNTER_FACTOR, MIX_FACTORS, Grid, Symbols
 from comet_graph.codec.packed import SYMBOL_LIMIT, TINY
 from comet_graph.codec.reference.integers import counting
+from comet_graph.codec.seeds import dither_keys
 
 _WORD = 2**32 - 1
 

@@ -1,0 +1,23 @@
+"""Seeds that share nothing with their neighbours."""
+
+
+def mix(*numbers: int) -> int:
+    """A 63-bit seed that depends on every bit of `numbers`."""
+    return _split_mix(numbers) >> 1
+
+
+def dither_keys(seed: int) -> tuple[int, int]:
+    """The two 32-bit keys of the dither's hash."""
+    state = _split_mix((int(seed),))
+    return state % 2**32, state >> 32
+
+
+def _split_mix(numbers: tuple[int, ...]) -> int:
+    """One round of SplitMix64 for each number."""
+    state = 0
+    for number in numbers:
+        state = (state + number + 0x9E3779B97F4A7C15) % 2**64
+        state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        state = (state ^ state >> 27) * 0x94D049BB133111EB % 2**64
+        state ^= state >> 31
+    return state
