@@ -22,6 +22,7 @@ from comet_graph.runtime.storage.sources import Coded, mix
 
 STATE_VERSION = 1
 _LONGEST_HISTORY = 512
+_OPAQUE_BOUND = 0.03  # of the RMS, as for a value that a smooth kernel reads before any probe
 
 
 class Moment(NamedTuple):
@@ -34,17 +35,17 @@ class Moment(NamedTuple):
 
 
 class Manager:
-    def __init__(self, edges: Mapping[str, Edge], policy: Policy) -> None:
-        self.edges = edges
+    def __init__(self, edges: Mapping[str, Edge], policy: Policy, salt: int = 0) -> None:
+        """Equal networks that run in one step need different salts, or they would share their dither."""
+        self.edges: dict[str, Edge] = {}
         self.policy = policy
-        # A derived value has a bound too, for when a frozen layer upstream leaves nothing to derive it from.
-        compresses = any(edge.action == "compress" for edge in edges.values())
-        lossy = {name: edge for name, edge in edges.items() if compresses and edge.action != "keep"}
-        self.bounds = {name: Bound(edge.bound, relative=not edge.pinned) for name, edge in lossy.items()}
+        self.bounds: dict[str, Bound] = {}
+        self.awaited: dict[str, Bound] = {}  # restored bounds of edges that no graph has brought yet
         self.exact = False
         self.optimizer: torch.optim.Optimizer | None = None
         self.hooks: list[RemovableHandle] = []
-        self.seed = torch.initial_seed()  # follows torch.manual_seed without drawing from torch's generator
+        # Follows torch.manual_seed without drawing from torch's generator.
+        self.seed = mix(torch.initial_seed(), salt) if salt else torch.initial_seed()
         self.forwards = 0
         self.steps = 0
         self.noise = NoiseEstimate()
@@ -58,6 +59,42 @@ class Manager:
         self.inspector: Callable[[Coded, Rows, Tensor], None] | None = None
         # For diagnostics: gets a probe's findings on every step, and the bounds stand still meanwhile.
         self.observer: Callable[[Findings], None] | None = None
+        self.add_edges(edges)
+
+    def add_edges(self, edges: Mapping[str, Edge]) -> None:
+        """Takes in one more graph. A known edge keeps its bound, and a new one is probed on the next steps."""
+        if self._register(edges):
+            self.noise.start_over()
+            self.comet.next_step = min(self.comet.next_step, self.comet.steps + 1)
+
+    def add_opaque(self, name: str, edge: Edge | None = None) -> None:
+        """A value that an opaque call saves. No probe sees into the call, so its bound is cautious and stays put."""
+        if name not in self.edges and self.policy.name != "lossless":
+            bound = _OPAQUE_BOUND * min(self.policy.noise_share / Policy.noise_share, 1.0) ** 0.5
+            self._register({name: edge or Edge("compress", bound=bound)})
+
+    def _register(self, edges: Mapping[str, Edge]) -> bool:
+        """Whether any bound has yet to be found."""
+        # A derived value has a bound too, for when a frozen layer upstream leaves nothing to derive it from.
+        compresses = any(edge.action == "compress" for edge in edges.values())
+        unknown = False
+        for name, edge in edges.items():
+            if not compresses or edge.action == "keep":
+                self.edges.setdefault(name, edge)
+                continue
+            if name not in self.bounds or edge.grid != self.edges[name].grid:
+                self.edges[name], self.bounds[name] = edge, Bound(edge.bound, relative=not edge.pinned)
+                unknown |= name not in self.awaited
+                self._adopt(name)
+        return unknown
+
+    def _adopt(self, name: str) -> None:
+        """Takes an edge's restored bound, if the policy could have chosen it."""
+        bound = self.awaited.pop(name, None)
+        if bound is None or self.edges[name].pinned:
+            return
+        if self.policy.name == "comet" or (self.policy.name == "noise" and bound.relative):
+            self.bounds[name] = bound
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"optimizer": None, "hooks": []}  # a copy's weights are in no optimizer
@@ -156,7 +193,9 @@ class Manager:
             "seed": str(self.seed),
             "forwards": self.forwards,
             "steps": self.steps,
-            "bounds": {name: [bound.value, bound.relative, bound.below] for name, bound in self.bounds.items()},
+            "bounds": {
+                name: [bound.value, bound.relative, bound.below] for name, bound in (self.bounds | self.awaited).items()
+            },
             "history": {
                 name: [[moment.step, moment.bound, moment.predicted_noise] for moment in moments]
                 for name, moments in self.history.items()
@@ -166,20 +205,19 @@ class Manager:
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """Bounds only carry over between equal plans; otherwise they are found again within a few steps."""
+        """Bounds carry over by name, also to edges that come later. The rest are found within a few steps."""
         if state.get("version") != STATE_VERSION:
             raise CometError(
                 f"This compression state has version {state.get('version')!r}, and this comet-graph reads version "
                 f"{STATE_VERSION}. Upgrade comet-graph."
             )
         self.seed, self.forwards = int(state["seed"]), state["forwards"]
-        saved = {name: Bound(*bound) for name, bound in state["bounds"].items()}
-        if state["policy"] != self.policy.name or saved.keys() != self.bounds.keys():
+        if state["policy"] != self.policy.name:
             return
-        for name, bound in saved.items():
-            movable = self.policy.name == "comet" or (self.policy.name == "noise" and bound.relative)
-            if movable and not self.edges[name].pinned:
-                self.bounds[name] = bound
+        self.awaited = {name: Bound(*bound) for name, bound in state["bounds"].items()}
+        unknown = self.bounds.keys() - self.awaited.keys()
+        for name in self.bounds:
+            self._adopt(name)
         self.steps, self.refit = state["steps"], state["steps"] > 0
         self.history = {
             name: [Moment(step, bound, None, noise) for step, bound, noise in moments]
@@ -187,10 +225,12 @@ class Manager:
         }
         self.noise.restore(state["noise"])
         self.comet.restore(state["comet"])
+        if unknown:
+            self.noise.start_over()
 
 
 class Pass:
-    """One forward pass and its backward, as the manager sees them."""
+    """One call of a module and its backward, as the manager sees them. It may span several graphs."""
 
     def __init__(self, manager: Manager, batch: int) -> None:
         self.manager = manager
@@ -200,10 +240,22 @@ class Pass:
         self.entered = False
         self._seed: int | None = None
 
+    def bound(self, name: str, edge: Edge | None) -> Bound | None:
+        """None keeps the value exact. `edge` is the calling graph's own, since another may compress the same name."""
+        return None if self.exact or edge is None or edge.action == "keep" else self.manager.bounds.get(name)
+
+    def open_opaque(self, name: str, edge: Edge | None = None) -> Coded | None:
+        """Somewhere to write a value that an opaque call saves, or None if it must stay exact."""
+        self.manager.add_opaque(name, edge)
+        bound = self.bound(name, self.manager.edges.get(name))
+        return None if bound is None else Coded(name, bound, self.seed())
+
     def seed(self) -> int | None:
-        """Seeds this pass's dither, differently on each rank. None means rounding to nearest."""
+        """A new seed for one value's dither, different on each rank. None means rounding to nearest."""
         manager = self.manager
-        if self._seed is None and manager.policy.name == "noise":
+        if self._seed is not None:
+            self._seed += 1
+        elif manager.policy.name == "noise":
             distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
             manager.forwards += 1
             self._seed = mix(manager.seed, torch.distributed.get_rank() if distributed else 0, manager.forwards)

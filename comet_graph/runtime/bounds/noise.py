@@ -36,6 +36,10 @@ class NoiseEstimate:
     def wants_probe(self, step: int) -> bool:
         return self.pending > 0 or step >= self.next_step
 
+    def start_over(self) -> None:
+        """New edges get as many probes as the first ones did."""
+        self.pending = _FIRST_PAIRS
+
     def add(self, step: int, found: Findings, bounds: Mapping[str, Bound]) -> bool:
         """Whether the estimate changed."""
         if step >= self.next_step:
@@ -51,7 +55,7 @@ class NoiseEstimate:
         self.pairs += 1
         weight = max(1 / self.pairs, 0.5 if self.pairs > _FIRST_PAIRS else 0.0)
         fresh = _shares(previous, found, found.predicted_errors(bounds))
-        self.shares = {term: new * weight + self.shares.get(term, new) * (1 - weight) for term, new in fresh.items()}
+        self.shares |= {term: new * weight + self.shares.get(term, new) * (1 - weight) for term, new in fresh.items()}
         self.pending, self.retries = self.pending - 1, 0
         if not self.pending:
             self.previous = None
@@ -60,11 +64,12 @@ class NoiseEstimate:
     def predicted(self, bounds: Mapping[str, Bound]) -> dict[str, float]:
         """By edge, the largest noise share among the weights that it affects."""
         loads: dict[str, float] = defaultdict(float)
-        for term, share in self.shares.items():
+        shares = {term: share for term, share in self.shares.items() if term.edge in bounds}
+        for term, share in shares.items():
             loads[term.weight] += share * term.bound(bounds) ** 2
         upstream = loads.pop(UPSTREAM, 0.0)
         worst: dict[str, float] = defaultdict(float)
-        for term in self.shares:
+        for term in shares:
             worst[term.edge] = max(worst[term.edge], loads.get(term.weight, 0.0) + upstream)
         return dict(worst)
 
