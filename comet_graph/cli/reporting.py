@@ -9,6 +9,8 @@ from typing import Any
 
 import click
 
+from comet_graph.errors import printable_lines
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the results as JSON instead.")
 data_option = click.option(
     "--data",
@@ -20,7 +22,7 @@ device_option = click.option("--device", help="cpu, cuda or cuda:N. Default: cud
 
 def show(lines: Iterable[str]) -> None:
     encoding = sys.stdout.encoding or "utf-8"  # a pipe on Windows can't spell every name
-    click.echo("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))
+    click.echo(printable_lines("\n".join(lines)).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def show_json(results: Any) -> None:
@@ -28,7 +30,7 @@ def show_json(results: Any) -> None:
 
 
 def tell(message: str) -> None:
-    click.echo(message, err=True)
+    click.echo(printable_lines(message), err=True)
 
 
 def _finite(data: Any) -> Any:

@@ -7,6 +7,7 @@ import click
 
 import comet_graph
 from comet_graph.cli.options import given, model_options
+from comet_graph.cli.reporting import show
 
 
 @click.command("rewrite")
@@ -27,5 +28,5 @@ def command(model: str, out: Path | None, **options: Any) -> None:
     out = out or Path(f"{Path(model).stem}_comet")
     net = comet_graph.rewrite(model, out=out, **given(options))
     trained = sum(p.numel() for p in net.parameters() if p.requires_grad)
-    click.echo(f"Wrote {out}: {trained:,} trainable weights.")
-    click.echo(f"Inputs: {', '.join(net.input_names)}. Outputs: {', '.join(net.output_names)}.")
+    ends = f"Inputs: {', '.join(net.input_names)}. Outputs: {', '.join(net.output_names)}."
+    show([f"Wrote {out}: {trained:,} trainable weights.", ends])

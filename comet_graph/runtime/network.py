@@ -1,6 +1,8 @@
 """The base class of generated models."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,6 +14,7 @@ from torch import Tensor, nn
 from comet_graph.errors import CometError
 from comet_graph.runtime.bounds.manager import Manager
 from comet_graph.runtime.regions.tape import Tape
+from comet_graph.runtime.running_statistics import AllBatchNorms
 from comet_graph.runtime.spec import Budget, Constant, Edge, Input, Policy
 
 _STATE_KEY = "comet_graph"
@@ -40,8 +43,9 @@ class Network(nn.Module):
         if missing := [name for name in self.weight_roles if name not in tensors]:
             place = weights if isinstance(weights, Path) else "The set of weights"
             raise CometError(f"{place} lacks {', '.join(map(repr, missing[:5]))}. Use the weights of this model.")
+        keys = _state_keys(name for name, role in self.weight_roles.items() if role not in ("constant", "host"))
         for name, role in self.weight_roles.items():
-            self._register(name, role, tensors[name])
+            self._register(name, role, tensors[name], keys.get(name))
         for name, constant in self.constants.items():
             tensor = torch.tensor(constant.values, dtype=constant.dtype, device="cpu")
             self._register(name, "host" if constant.host else "constant", tensor)
@@ -61,7 +65,9 @@ class Network(nn.Module):
     def _forward(self, *inputs: Tensor) -> Any:
         batch = self._check(inputs)
         tape = Tape(self.edges, self._comet, self.training, self.budget, batch)
-        result = self.compute(tape, self.tensors(), *inputs)
+        steered = self.training and "_batch_norms" in self.__dict__
+        with self._batch_norms.updating() if steered else contextlib.nullcontext():
+            result = self.compute(tape, self.tensors(), *inputs)
         if any(x.dim() in (4, 5) and not x.is_contiguous() for x in inputs):
             return result
         # Regions work in channels-last, but a caller who passed plain tensors may want to `view` the result.
@@ -85,12 +91,28 @@ class Network(nn.Module):
             owner = None if owner is None else owner._modules.get(part)
         return super().get_submodule(target) if owner is None else owner
 
-    def _register(self, name: str, role: str, tensor: Tensor) -> None:
+    @cached_property
+    def _batch_norms(self) -> AllBatchNorms:
+        return AllBatchNorms()
+
+    def named_modules(
+        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Module]]:
+        """Ends with the stand-in for the BatchNorms. It is no child, so tools that swap layers leave it alone."""
+        yield from super().named_modules(memo, prefix, remove_duplicate)
+        if "buffer" in self.weight_roles.values():
+            yield from self._batch_norms.named_modules(memo, f"{prefix}{'.' * bool(prefix)}_batch_norms")
+
+    def _register(self, name: str, role: str, tensor: Tensor, key: str | None = None) -> None:
         """Fills nn.Module's tables directly, because a file's names may be those of its attributes."""
         if role == "host":
             self._on_host[name] = tensor
             return
-        parts = [f"_constant{len(self._places)}"] if role == "constant" else [part or "_" for part in name.split(".")]
+        if key is None:
+            key = f"_constant{len(self._places)}"
+            while key in self.weight_roles:
+                key += "_"
+        parts = key.split(".")
         owner: Any = self
         for part in parts[:-1]:
             owner = owner._modules.setdefault(part, nn.Module())
@@ -152,6 +174,18 @@ class Network(nn.Module):
         return (
             f"{type(self).__name__}({list(self.input_names)} -> {list(self.output_names)}, policy={self.policy.name!r})"
         )
+
+
+def _state_keys(names: Iterable[str]) -> dict[str, str]:
+    """A key can't have an empty part, so that becomes "_", and more are added if another weight has that name."""
+    keys = {name: ".".join(part or "_" for part in name.split(".")) for name in names}
+    taken = {name for name, key in keys.items() if key == name}
+    for name, key in keys.items():
+        while key != name and key in taken:
+            key += "_"
+        taken.add(key)
+        keys[name] = key
+    return keys
 
 
 def networks_in(net: nn.Module) -> list[Network]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from comet_graph.errors import printable
 from comet_graph.runtime.bounds.manager import Manager, Moment
 from comet_graph.sizes import format_size
 
@@ -45,7 +46,7 @@ class Report:
 def _cells(edge: EdgeReport) -> tuple[str, str, str, str, str, str, str, str]:
     unit = "" if edge.relative_to == "absolute" else f" {edge.relative_to}"
     return (
-        edge.name,
+        printable(edge.name),
         edge.action,
         "" if edge.bound is None else f"{edge.bound:.3g}{unit}",
         format_size(edge.bytes),
