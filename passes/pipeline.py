@@ -1,19 +1,34 @@
-"""The passes in order: those that prepare an imported graph for training, then those that plan it."""
+"""Every pass, in the order in which they run: `prepare`, then `lower`, then `schedule`.
+
+Each goes through `run`, which names the pass that fails, and which the tests replace to check the graph after each.
+"""
 
 import contextlib
 import gc
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import ParamSpec, TypeVar
 
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
 
+from comet_graph.errors import faults_reported
 from comet_graph.ir import annotations, generic, origin
-from comet_graph.ir.editing import prune
+from comet_graph.ir.editing import Editor, prune
 from comet_graph.ir.plan import Plan
 from comet_graph.passes.analysis.infer_sizes import infer_sizes
 from comet_graph.passes.analysis.tracing import Tracer
-from comet_graph.passes.lower.lower_kernels import lower
+from comet_graph.passes.lower.drop_unused_constants import drop_unused_constants
+from comet_graph.passes.lower.fuse_activations import fuse_activations
+from comet_graph.passes.lower.fuse_affine import fuse_affine
+from comet_graph.passes.lower.fuse_attention import fuse_attention
+from comet_graph.passes.lower.fuse_group_norm import fuse_group_norm
+from comet_graph.passes.lower.fuse_keras_norm import fuse_keras_norm
+from comet_graph.passes.lower.fuse_layer_norm import fuse_layer_norm
+from comet_graph.passes.lower.fuse_lrn import fuse_lrn
+from comet_graph.passes.lower.fuse_padding import fuse_padding
+from comet_graph.passes.lower.onnx_rules import lower_nodes
 from comet_graph.passes.lower.pool_before_relu import pool_before_relu
+from comet_graph.passes.lower.remove_identities import remove_identities
 from comet_graph.passes.prepare.assign_roles import assign_roles
 from comet_graph.passes.prepare.check_nodes import check_nodes
 from comet_graph.passes.prepare.choose_example import choose_example, match_input_shapes
@@ -40,6 +55,14 @@ from comet_graph.passes.schedule.form_regions import form_regions
 from comet_graph.settings import Settings
 
 DEFAULT_BATCH = 32
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def run(step: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    with faults_reported(f"the pass {getattr(step, '__name__', type(step).__name__)}"):
+        return step(*args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -72,59 +95,91 @@ def prepare(
     """
     graph, foreign = model.graph, not origin.is_ours(model)
     with origin.refusals_naming(origin.source(model)):
-        given = match_input_shapes(graph, input_shapes if foreign else None)
+        given = run(match_input_shapes, graph, input_shapes if foreign else None)
         graph.opset_imports.setdefault("", 13)
 
         # One form for what exporters write in many.
-        select_outputs(graph, outputs)
-        check_nodes(graph)
-        lift_constants(model)
-        upgrade_opset(model)
-        resolve_sequences(graph)
-        inline_branches(graph, given)
-        untie_weights(model)
-        normalize_batch_norm(graph)
-        normalize_dropout(graph)
-        drop_unused(graph)
-        generic.check_supported(model)
+        run(select_outputs, graph, outputs)
+        run(check_nodes, graph)
+        run(lift_constants, model)
+        run(upgrade_opset, model)
+        run(resolve_sequences, graph)
+        run(inline_branches, graph, given)
+        run(untie_weights, model)
+        run(normalize_batch_norm, graph)
+        run(normalize_dropout, graph)
+        run(drop_unused, graph)
+        run(generic.check_supported, model)
 
         # From here on, types and shapes are known.
-        tracer = Tracer(graph)
-        example, trace = choose_example(tracer, given)
-        simplify_nodes(graph, trace)
-        find_dropout_masks(model, trace)
-        prune(graph)
+        tracer = run(Tracer, graph)
+        example, trace = run(choose_example, tracer, given)
+        run(simplify_nodes, graph, trace)
+        run(find_dropout_masks, model, trace)
+        run(prune, graph)
 
         # What trains, and from where.
-        trace = tracer.run(example.shapes)
-        assign_roles(model)
+        trace = run(tracer.run, example.shapes)
+        run(assign_roles, model)
         if foreign:
-            warn_folded_batch_norm(model)
+            run(warn_folded_batch_norm, model)
         if reinit and foreign:
-            reinitialize(graph, trace)
+            run(reinitialize, graph, trace)
         if classes is not None:
-            replace_classifier(tracer, example.shapes, classes)
-        freeze_weights(graph, freeze, unfreeze)
+            run(replace_classifier, tracer, example.shapes, classes)
+        run(freeze_weights, graph, freeze, unfreeze)
 
         # Any batch size.
         if annotations.fixed_batch(model) is None:
-            example = free_batch(model, tracer, example, given)
+            example = run(free_batch, model, tracer, example, given)
         else:
             example = example.with_fixed_batch()
-        fold_constants(graph, infer_sizes(tracer, example))
-        NameFixPass()(model)
+        traces = run(infer_sizes, tracer, example)
+        run(fold_constants, graph, traces)
+        run(NameFixPass(), model)
     return model
 
 
 @collector_paused()
+def lower(prepared: ir.Model) -> ir.Model:
+    """A copy of a prepared model, sharing its tensors, in which every node that fits a kernel is that kernel.
+
+    The values that remain keep their names, types, sizes and roles. Weights and statistics always remain.
+    """
+    model = prepared.clone()
+    model.graph.opset_imports[annotations.KERNEL_DOMAIN] = 1
+    editor = run(Editor, model.graph)
+    run(remove_identities, editor)
+
+    # Patterns of ONNX operators, then single ones.
+    run(fuse_attention, editor)
+    run(fuse_activations, editor)
+    run(fuse_layer_norm, editor)
+    run(fuse_keras_norm, editor)
+    run(fuse_group_norm, editor)
+    run(fuse_lrn, editor)
+    run(lower_nodes, editor)
+
+    # Kernels that absorb a neighbour.
+    run(fuse_padding, editor)
+    run(fuse_affine, editor)
+    run(drop_unused_constants, model.graph)
+    return model
+
+
+@collector_paused()
+def schedule(plan: Plan) -> Plan:
+    """Fill in, and return, a plan that so far holds only a lowered graph, its settings and its batch size."""
+    run(pool_before_relu, plan.model)
+    run(form_regions, plan)
+    run(find_readers, plan)
+    run(choose_actions, plan)
+    run(fit_budget, plan)
+    return plan
+
+
 def make_plan(prepared: ir.Model, settings: Settings) -> Plan:
     """Decide how a prepared graph trains. The graph itself is left as it is."""
     fixed = annotations.fixed_batch(prepared)
     with origin.refusals_naming(origin.source(prepared)):
-        plan = Plan(lower(prepared), settings, fixed[0] if fixed else settings.batch or DEFAULT_BATCH)
-        pool_before_relu(plan.model)
-        form_regions(plan)
-        find_readers(plan)
-        choose_actions(plan)
-        fit_budget(plan)
-    return plan
+        return schedule(Plan(lower(prepared), settings, fixed[0] if fixed else settings.batch or DEFAULT_BATCH))

@@ -8,9 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from comet_graph.ir import annotations, generic
-from comet_graph.ir.rewriting import attributes_of
-from comet_graph.passes.lower.lower_kernels import lower
-from comet_graph.passes.pipeline import prepare
+from comet_graph.ir.queries import attributes_of
+from comet_graph.passes.pipeline import lower, prepare
 
 
 def spatial(name, x):

@@ -63,12 +63,12 @@ def command(
 
     Reports ratio, speed, largest error and gradient noise by layer. SZ3 and ZFP need the `study` extra.
     """
+    from comet_graph.files import replacing
     from comet_graph.measure.samples import workload_for
     from comet_graph.measure.study import choose_codecs, study
     from comet_graph.measure.study_capture import BATCHES
     from comet_graph.measure.workload import choose_batch
     from comet_graph.reports.study_output import draw, study_lines
-    from comet_graph.training.files import replacing
 
     names = choose_codecs(codecs)
     net = open_model(model, **options)

@@ -12,6 +12,7 @@ from comet_graph.ir import annotations
 from comet_graph.ir.annotations import Role
 from comet_graph.ir.generic.attributes import TORCH_TYPES, keywords
 from comet_graph.ir.generic.calls import evaluate, find_operator
+from comet_graph.ir.queries import is_float, rank, sizes
 
 _LARGEST_CONSTANT = 4096  # elements: patterns only look at scalars, shapes and per-channel vectors
 _DEEPEST_CONSTANT = 40  # nodes between a constant and its use
@@ -19,19 +20,6 @@ _VARIES = -(2**62) - 1  # stands for a free dimension inside a shape tensor
 _MOVES = {"Identity", "Gather", "Slice", "Concat", "Reshape", "Squeeze", "Unsqueeze"}
 _READS_ONLY_SHAPE = {"Shape", "Size"}
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Drop")
-
-
-def sizes(value: ir.Value) -> tuple[tuple[int, int], ...]:
-    """annotations.sizes, with no dimensions where they are unknown."""
-    return annotations.sizes(value) or ()
-
-
-def rank(value: ir.Value) -> int:
-    return len(sizes(value))
-
-
-def is_float(value: ir.Value) -> bool:
-    return value.dtype is not None and value.dtype.is_floating_point()
 
 
 class Facts:

@@ -25,28 +25,14 @@ def source(model: ir.Model) -> str:
 
 @contextlib.contextmanager
 def refusals_naming(name: str) -> Iterator[None]:
-    """Put the file's name on every refusal. A file can be malformed in more ways than we check for,
-    so whatever the libraries underneath raise becomes a refusal as well, with its cause attached."""
+    """Put the model's name on every refusal."""
     try:
         yield
     except CometError as error:
-        if not str(error).startswith(name):
+        if vars(error).get("model_name") != name:  # these blocks may nest
+            vars(error)["model_name"] = name
             error.args = (f"{name}: {error}",)
         raise
-    except Warning:  # the user has turned warnings into errors
-        raise
-    except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        raise CometError(
-            f"{name}: the graph is malformed ({type(cause).__name__}: {first_line(cause)}). "
-            "Check it with onnx.checker, or export it again."
-        ) from error
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0][:300].rstrip(". ")
 
 
 def mark_as_onnx_file(model: ir.Model) -> None:

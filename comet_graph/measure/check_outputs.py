@@ -11,7 +11,7 @@ from torch import Tensor
 import comet_graph
 from comet_graph import api
 from comet_graph.errors import CometError
-from comet_graph.ir.editing import RANDOM
+from comet_graph.ir.queries import RANDOM
 from comet_graph.measure.plain import Plain
 from comet_graph.measure.workload import Batch, gradients, squared_norm
 from comet_graph.runtime.network import Network

@@ -16,9 +16,10 @@ from comet_graph import api
 from comet_graph.export.tensors import to_torch
 from comet_graph.ir import annotations, generic
 from comet_graph.ir.annotations import Role
-from comet_graph.ir.plan import Plan, is_floating, is_kernel
+from comet_graph.ir.plan import Plan, is_kernel
+from comet_graph.ir.queries import is_float
 from comet_graph.measure.plain_program import Instruction, segments_of
-from comet_graph.passes.lower.lower_kernels import lower
+from comet_graph.passes.pipeline import lower
 from comet_graph.runtime.regions.slices import address, tensor_bytes
 from comet_graph.runtime.storage.spill import SpilledItem, SpillStore
 
@@ -128,6 +129,6 @@ def _fetch(saved: Tensor | SpilledItem) -> Any:
 def _belongs_on_host(value: ir.Value) -> bool:
     """Shapes, axes and scales. Reading them from a GPU would stall it."""
     assert value.const_value is not None
-    if not is_floating(value) and len(value.const_value.shape) <= 1 and value.const_value.size <= 8:
+    if not is_float(value) and len(value.const_value.shape) <= 1 and value.const_value.size <= 8:
         return True
     return all(not is_kernel(node) and position in generic.host_inputs(node) for node, position in value.uses())

@@ -12,7 +12,7 @@ from torch import Tensor
 from comet_graph.ir import annotations
 from comet_graph.ir.generic.calls import resolve
 from comet_graph.ir.plan import Plan, is_kernel, present
-from comet_graph.ir.rewriting import attributes_of
+from comet_graph.ir.queries import attributes_of
 from comet_graph.measure.plain_kernels import FOLLOW_TRAINING, PLAIN_KERNELS
 from comet_graph.runtime.operators.registry import OPERATORS
 

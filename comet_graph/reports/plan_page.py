@@ -9,11 +9,11 @@ from pathlib import Path
 from string import Template
 
 from comet_graph.errors import CometError
+from comet_graph.files import replacing
 from comet_graph.reports import plan_text
 from comet_graph.reports.plan_text import Summary
 from comet_graph.reports.text import printable, times
 from comet_graph.sizes import format_size
-from comet_graph.training.files import replacing
 
 _SIDES = {"baseline": "plain PyTorch", "planned": "comet-graph"}
 _WIDTH, _HEIGHT = 1000, 240  # the timeline's own units; the style sheet stretches it

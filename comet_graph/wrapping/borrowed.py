@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from comet_graph.errors import CometError
+from comet_graph.errors import CometError, first_line
 from comet_graph.export.module import build
 from comet_graph.export.tensors import state_values
-from comet_graph.ir.origin import first_line, refusals_naming
+from comet_graph.ir.origin import refusals_naming
 from comet_graph.passes.pipeline import prepare
 from comet_graph.runtime.network import Network
 from comet_graph.settings import Settings

@@ -16,20 +16,11 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from comet_graph.errors import CometError
+from comet_graph.errors import CometError, first_line
 from comet_graph.ir import annotations, origin
 from comet_graph.ir.annotations import Role
-from comet_graph.ir.editing import (
-    RANDOM,
-    Before,
-    add_initializer,
-    array_of,
-    nodes_of,
-    operand,
-    optional_operand,
-    prune,
-    replace,
-)
+from comet_graph.ir.editing import Before, add_initializer, prune, replace
+from comet_graph.ir.queries import RANDOM, array_of, nodes_of, operand, optional_operand
 from comet_graph.passes.prepare.lift_constants import lift_constants
 from comet_graph.wrapping.torch_call import Call, take_apart
 from comet_graph.wrapping.torch_trial import Trial, leaving_no_trace
@@ -118,7 +109,7 @@ def _refusing(why: str) -> Iterator[None]:
     except Exception as error:
         cause = error.__cause__ or error
         raise CometError(
-            f"{why} ({type(cause).__name__}: {origin.first_line(cause)}). Control flow may depend on shapes but not "
+            f"{why} ({type(cause).__name__}: {first_line(cause)}). Control flow may depend on shapes but not "
             "on the contents of tensors. Change that part, or wrap the submodules around it."
         ) from error
 

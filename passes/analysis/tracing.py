@@ -15,10 +15,9 @@ import onnx_ir as ir
 import torch
 from onnx_ir.tensor_adapters import from_torch_dtype, to_torch_dtype
 
-from comet_graph.errors import CometError
+from comet_graph.errors import CometError, first_line
 from comet_graph.ir import generic
-from comet_graph.ir.editing import RANDOM, describe, opset
-from comet_graph.ir.origin import first_line
+from comet_graph.ir.queries import RANDOM, describe, opset
 
 Trace = dict[ir.Value, torch.Tensor | None]
 Shapes = Mapping[ir.Value, tuple[int, ...]]

@@ -6,7 +6,7 @@ import math
 import onnx_ir as ir
 
 from comet_graph.ir.facts import Facts
-from comet_graph.ir.rewriting import is_a, operands, private
+from comet_graph.ir.queries import fusable, is_a, operands
 
 Monomial = tuple[ir.Value, ...]
 Polynomial = dict[Monomial, float]
@@ -39,7 +39,7 @@ def expand(facts: Facts, value: ir.Value, depth: int = _DEPTH) -> Polynomial:
     number = facts.scalar(value)
     if number is not None:
         return {(): number}
-    node = private(value, *ARITHMETIC) if depth else None
+    node = fusable(value, *ARITHMETIC) if depth else None
     return {(value,): 1.0} if node is None else expand_node(facts, node, depth)
 
 
@@ -52,7 +52,7 @@ def expand_node(facts: Facts, node: ir.Node, depth: int = _DEPTH) -> Polynomial:
 def unscaled(facts: Facts, value: ir.Value) -> tuple[ir.Value, float]:
     """Peel off multiplications and divisions by constant scalars that nothing else reads."""
     scale = 1.0
-    while node := private(value, "Mul", "Div"):
+    while node := fusable(value, "Mul", "Div"):
         a, b = operands(node)
         if node.op_type == "Mul" and facts.scalar(b) is None:
             a, b = b, a

@@ -7,9 +7,9 @@ import math
 
 import onnx_ir as ir
 
-from comet_graph.ir.facts import sizes
+from comet_graph.ir.editing import Editor, KernelNode
 from comet_graph.ir.generic.attributes import keywords
-from comet_graph.ir.rewriting import Editor, KernelNode, is_a, operands, optional, private
+from comet_graph.ir.queries import fusable, is_a, operands, optional_operand, sizes
 from comet_graph.passes.lower.algebra import Polynomial, close, equals, expand, expand_node, variables
 
 _TANH_GELU = math.sqrt(2 / math.pi)
@@ -27,7 +27,7 @@ def _match(editor: Editor, node: ir.Node) -> KernelNode | None:
     if len(factors) != 2:
         return None
     for x, gate in (factors, factors[::-1]):
-        source = private(gate, "Sigmoid", "Erf", "Tanh", "HardSigmoid", "Clip")
+        source = fusable(gate, "Sigmoid", "Erf", "Tanh", "HardSigmoid", "Clip")
         if source and sizes(x) == sizes(node.outputs[0]) and (kernel := _gated(editor, outer, x, source)):
             return kernel
     return None
@@ -45,7 +45,7 @@ def _gated(editor: Editor, outer: Polynomial, x: ir.Value, node: ir.Node) -> Ker
                 if equals(outer, ((x,), 0.5), ((x, gate), sign / 2)) and equals(inner, ((x,), sign * 0.5**0.5)):
                     return KernelNode("gelu", [x], {"approximate": "none"})
         case "Tanh" if is_product:
-            softplus = private(argument, "Softplus")
+            softplus = fusable(argument, "Softplus")
             if softplus and softplus.inputs[0] is x:
                 return KernelNode("mish", [x])
         case "Tanh" if equals(outer, ((x,), 0.5), ((x, gate), 0.5)):
@@ -55,7 +55,9 @@ def _gated(editor: Editor, outer: Polynomial, x: ir.Value, node: ir.Node) -> Ker
             found = keywords(node)
             if close(found.get("alpha", 0.2), 1 / 6, x) and found.get("beta", 0.5) == 0.5:
                 return KernelNode("hardswish", [x])
-        case "Clip" if editor.scalar(optional(node, 1)) == 0 and (top := editor.scalar(optional(node, 2))):
+        case "Clip" if editor.scalar(optional_operand(node, 1)) == 0 and (
+            top := editor.scalar(optional_operand(node, 2))
+        ):
             if equals(outer, ((x, gate), 1 / top)) and equals(inner, ((x,), top / 6), ((), top / 2)):
                 return KernelNode("hardswish", [x])
     return None

@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from comet_graph.ir.facts import rank, sizes
-from comet_graph.ir.rewriting import Editor, KernelNode, attributes_of, is_a, operands, optional, private
+from comet_graph.ir.editing import Editor, KernelNode
+from comet_graph.ir.queries import attributes_of, fusable, is_a, operands, optional_operand, rank, sizes
 
 _TAKE_SCALE = ("layer_norm", "rms_norm", "group_norm")
 _TAKE_BIAS = ("layer_norm", "group_norm", "linear", "conv", "conv_transpose")
@@ -18,8 +18,8 @@ def _match(editor: Editor, node: ir.Node) -> KernelNode | None:
         return None
     y, term = operands(node)
     is_scale = node.op_type == "mul"
-    layer = private(y, *(_TAKE_SCALE if is_scale else _TAKE_BIAS))
-    if layer is None or len(operands(layer)) > (1 if is_scale else 2) or optional(layer, 2) is not None:
+    layer = fusable(y, *(_TAKE_SCALE if is_scale else _TAKE_BIAS))
+    if layer is None or len(operands(layer)) > (1 if is_scale else 2) or optional_operand(layer, 2) is not None:
         return None
     if editor.depends_on_data(term) or sizes(y) != sizes(node.outputs[0]):
         return None
@@ -33,4 +33,4 @@ def _match(editor: Editor, node: ir.Node) -> KernelNode | None:
         return None
     term = editor.reshaped(node, term, shape)
     x = layer.inputs[0]
-    return KernelNode(layer.op_type, [x, term] if is_scale else [x, optional(layer, 1), term], found)
+    return KernelNode(layer.op_type, [x, term] if is_scale else [x, optional_operand(layer, 1), term], found)

@@ -10,9 +10,9 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from comet_graph.ir.facts import rank, sizes
+from comet_graph.ir.editing import Editor, KernelNode
 from comet_graph.ir.generic.attributes import keywords
-from comet_graph.ir.rewriting import Editor, KernelNode, either_order, is_a, operands, optional, private
+from comet_graph.ir.queries import either_order, fusable, is_a, operands, optional_operand, rank, sizes
 from comet_graph.passes.lower.algebra import unscaled
 
 _MASKED = -1e30  # a fill value that no score survives being added to
@@ -56,24 +56,24 @@ def _match(editor: Editor, node: ir.Node) -> KernelNode | None:
 
 
 def _before_dropout(editor: Editor, weights: ir.Value) -> tuple[ir.Value, float]:
-    node = private(weights, "Dropout")
-    ratio = editor.scalar(optional(node, 1)) if node and optional(node, 2) is None else None
+    node = fusable(weights, "Dropout")
+    ratio = editor.scalar(optional_operand(node, 1)) if node and optional_operand(node, 2) is None else None
     return (operands(node)[0], ratio) if node and ratio is not None and 0 <= ratio < 1 else (weights, 0.0)
 
 
 def _softmax(editor: Editor, weights: ir.Value) -> ir.Node | None:
     """PyTorch follows a masked softmax with Where(IsNaN(p), 0, p). The kernel gives such rows zeros as well."""
-    guard = private(weights, "Where")
+    guard = fusable(weights, "Where")
     if guard is None:
-        return private(weights, "Softmax")
+        return fusable(weights, "Softmax")
     condition, zero, weights = operands(guard)
-    test = private(condition, "IsNaN")
+    test = fusable(condition, "IsNaN")
     is_guard = test and test.inputs[0] is weights and editor.scalar(zero) == 0
-    return private(weights, "Softmax", users=2) if is_guard else None
+    return fusable(weights, "Softmax", users=2) if is_guard else None
 
 
 def _scores(editor: Editor, value: ir.Value) -> _Scores | None:
-    node = private(value, "Add", "Where")
+    node = fusable(value, "Add", "Where")
     if node is None:
         return _product(editor, value)
     if node.op_type == "Add":
@@ -93,7 +93,7 @@ def _scores(editor: Editor, value: ir.Value) -> _Scores | None:
 
 def _product(editor: Editor, value: ir.Value) -> _Scores | None:
     product, scale = unscaled(editor, value)
-    node = private(product, "MatMul")
+    node = fusable(product, "MatMul")
     if node is None:
         return None
     (q, q_scale), (k_transposed, k_scale) = (unscaled(editor, factor) for factor in operands(node))
@@ -134,7 +134,7 @@ def _with_one_head(editor: Editor, node: ir.Node, inputs: list[ir.Value], attrib
 
 
 def _lower_operator(editor: Editor, node: ir.Node) -> KernelNode | None:
-    found, (q, k, v), mask = keywords(node), operands(node)[:3], optional(node, 3)
+    found, (q, k, v), mask = keywords(node), operands(node)[:3], optional_operand(node, 3)
     is_plain = not found.get("softcap") and all(found.get(f"{side}_window_size", -1) < 0 for side in ("left", "right"))
     if not is_plain or any(node.inputs[4:]) or rank(q) != 4 or not editor.is_activation(q):
         return None

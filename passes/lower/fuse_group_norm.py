@@ -5,9 +5,9 @@ The kernel has no scale or bias yet: fuse_affine adds them.
 
 import onnx_ir as ir
 
-from comet_graph.ir.facts import rank, sizes
+from comet_graph.ir.editing import Editor, KernelNode
 from comet_graph.ir.generic.attributes import keywords
-from comet_graph.ir.rewriting import Editor, KernelNode, is_a, operands, private
+from comet_graph.ir.queries import fusable, is_a, operands, rank, sizes
 
 
 def fuse_group_norm(editor: Editor) -> None:
@@ -15,11 +15,11 @@ def fuse_group_norm(editor: Editor) -> None:
 
 
 def _match(editor: Editor, node: ir.Node) -> KernelNode | None:
-    norm = private(operands(node)[0], "InstanceNormalization") if is_a(node, "Reshape") else None
+    norm = fusable(operands(node)[0], "InstanceNormalization") if is_a(node, "Reshape") else None
     if norm is None:
         return None
     grouped, scale, bias = operands(norm)
-    grouping = private(grouped, "Reshape")
+    grouping = fusable(grouped, "Reshape")
     if grouping is None or editor.fill(scale) != 1 or editor.fill(bias) != 0:
         return None
     x, groups = operands(grouping)[0], sizes(scale)[0][1]

@@ -7,8 +7,8 @@ import dataclasses
 
 import onnx_ir as ir
 
-from comet_graph.ir.facts import rank, sizes
-from comet_graph.ir.rewriting import Editor, KernelNode, either_order, is_a, operands, private, producer
+from comet_graph.ir.editing import Editor, KernelNode
+from comet_graph.ir.queries import either_order, fusable, is_a, made_by, operands, rank, sizes
 from comet_graph.passes.lower.algebra import equals, expand_node, variables
 from comet_graph.passes.lower.onnx_rules import mean_axes
 
@@ -56,9 +56,9 @@ def _match_tensorflow(editor: Editor, node: ir.Node) -> KernelNode | None:
     if not is_a(node, "Add"):
         return None
     for term, _ in either_order(node):
-        product = private(term, "Mul")
+        product = fusable(term, "Mul")
         for x, factor in either_order(product) if product else ():
-            scaling = private(factor, "Mul", users=2)
+            scaling = fusable(factor, "Mul", users=2)
             for inverse, scale in either_order(scaling) if scaling else ():
                 spread = _inverse_spread(editor, inverse)
                 if spread and _centred(editor, spread.deviation, spread.dims, 1, 2) is x:
@@ -67,7 +67,7 @@ def _match_tensorflow(editor: Editor, node: ir.Node) -> KernelNode | None:
 
 
 def _with_bias(editor: Editor, node: ir.Node, spread: _Spread, factor: ir.Value, scale: ir.Value) -> KernelNode | None:
-    subtraction = producer(spread.deviation, "Sub")
+    subtraction = made_by(spread.deviation, "Sub")
     assert subtraction is not None
     x, mean = operands(subtraction)
     total = expand_node(editor, node, depth=3)
@@ -82,7 +82,7 @@ def _with_bias(editor: Editor, node: ir.Node, spread: _Spread, factor: ir.Value,
 
 
 def _inverse_spread(editor: Editor, value: ir.Value) -> _Spread | None:
-    node = private(value, "Reciprocal", "Div", "Pow")
+    node = fusable(value, "Reciprocal", "Div", "Pow")
     if node is None:
         return None
     if node.op_type == "Pow":
@@ -93,17 +93,17 @@ def _inverse_spread(editor: Editor, value: ir.Value) -> _Spread | None:
 
 
 def _spread(editor: Editor, value: ir.Value) -> _Spread | None:
-    node = private(value, "Sqrt", "Pow")
+    node = fusable(value, "Sqrt", "Pow")
     if node is None or (node.op_type == "Pow" and editor.scalar(node.inputs[1]) != 0.5):
         return None
     return _under_root(editor, operands(node)[0])
 
 
 def _under_root(editor: Editor, value: ir.Value) -> _Spread | None:
-    addition = private(value, "Add")
+    addition = fusable(value, "Add")
     for variance, small in either_order(addition) if addition else ():
-        mean, eps = private(variance, *_MEANS), editor.scalar(small)
-        square = private(operands(mean)[0], "Pow", "Mul") if mean else None
+        mean, eps = fusable(variance, *_MEANS), editor.scalar(small)
+        square = fusable(operands(mean)[0], "Pow", "Mul") if mean else None
         if mean is None or square is None or eps is None or eps < 0:
             continue
         a, b = operands(square)
@@ -115,11 +115,11 @@ def _under_root(editor: Editor, value: ir.Value) -> _Spread | None:
 
 def _centred(editor: Editor, deviation: ir.Value, dims: int, users: int, mean_users: int) -> ir.Value | None:
     """The x of x - mean(x)."""
-    subtraction = private(deviation, "Sub", users=users)
+    subtraction = fusable(deviation, "Sub", users=users)
     if subtraction is None:
         return None
     x, average = operands(subtraction)
-    mean = private(average, *_MEANS, users=mean_users)
+    mean = fusable(average, *_MEANS, users=mean_users)
     return x if mean and mean.inputs[0] is x and _last_dimensions(editor, mean) == dims else None
 
 

@@ -2,9 +2,9 @@
 
 import onnx_ir as ir
 
-from comet_graph.ir.facts import rank, sizes
+from comet_graph.ir.editing import Editor, KernelNode
 from comet_graph.ir.generic.attributes import keywords
-from comet_graph.ir.rewriting import Editor, KernelNode, is_a, operands, private, producer
+from comet_graph.ir.queries import fusable, is_a, made_by, operands, rank, sizes
 from comet_graph.passes.lower.algebra import expand, variables
 from comet_graph.passes.lower.fuse_padding import constant_padding
 
@@ -16,7 +16,7 @@ def fuse_lrn(editor: Editor) -> None:
 
 
 def _match(editor: Editor, node: ir.Node) -> KernelNode | None:
-    power = private(operands(node)[1], "Pow") if is_a(node, "Div") else None
+    power = fusable(operands(node)[1], "Pow") if is_a(node, "Div") else None
     if power is None:
         return None
     x, beta = operands(node)[0], editor.scalar(power.inputs[1])
@@ -32,7 +32,7 @@ def _match(editor: Editor, node: ir.Node) -> KernelNode | None:
 
 def _channel_window(editor: Editor, average: ir.Value, x: ir.Value) -> int | None:
     """The size of the window, if `average` is the mean of x² over neighbouring channels."""
-    pool = private(_before_reshapes(average), "AveragePool")
+    pool = fusable(_before_reshapes(average), "AveragePool")
     padding = constant_padding(editor, operands(pool)[0]) if pool else None
     if pool is None or padding is None:
         return None
@@ -46,13 +46,13 @@ def _channel_window(editor: Editor, average: ir.Value, x: ir.Value) -> int | Non
         return None
     if sizes(squares)[:3] != (sizes(x)[0], (0, 1), sizes(x)[1]):
         return None
-    square = producer(_before_reshapes(squares), "Mul")
+    square = made_by(_before_reshapes(squares), "Mul")
     is_swallowed = square and _only_feeds_pattern(square.outputs[0])
     return size if square and is_swallowed and operands(square) == [x, x] else None
 
 
 def _before_reshapes(value: ir.Value) -> ir.Value:
-    while (node := producer(value, *_RESHAPES)) and _only_feeds_pattern(value):
+    while (node := made_by(value, *_RESHAPES)) and _only_feeds_pattern(value):
         value = operands(node)[0]
     return value
 

@@ -4,9 +4,9 @@ import math
 
 import onnx_ir as ir
 
-from comet_graph.ir.facts import rank
+from comet_graph.ir.editing import Editor, KernelNode
 from comet_graph.ir.generic.attributes import keywords
-from comet_graph.ir.rewriting import Editor, KernelNode, attributes_of, is_a, operands, optional, private, producer
+from comet_graph.ir.queries import attributes_of, fusable, is_a, made_by, operands, optional_operand, rank
 
 
 def fuse_padding(editor: Editor) -> None:
@@ -15,12 +15,12 @@ def fuse_padding(editor: Editor) -> None:
 
 def constant_padding(editor: Editor, value: ir.Value) -> tuple[ir.Value, list[int], float] | None:
     """The input, the pads of every axis and the fill value of a Pad that only one node reads."""
-    node = private(value, "Pad")
+    node = fusable(value, "Pad")
     if node is None or keywords(node).get("mode", "constant") != "constant":
         return None
     count, amounts = rank(value), editor.ints(node.inputs[1])
-    fill = 0.0 if optional(node, 2) is None else editor.scalar(node.inputs[2])
-    axes = list(range(count)) if optional(node, 3) is None else editor.ints(node.inputs[3])
+    fill = 0.0 if optional_operand(node, 2) is None else editor.scalar(node.inputs[2])
+    axes = list(range(count)) if optional_operand(node, 3) is None else editor.ints(node.inputs[3])
     if not amounts or not axes or fill is None or min(amounts) < 0:
         return None
     pads = [0] * (2 * count)
@@ -46,7 +46,7 @@ def _match(editor: Editor, node: ir.Node) -> KernelNode | None:
         has_element = max(found["dilation"]) == 1 and all(
             p < k for p, k in zip(total, found["kernel"] * 2, strict=True)
         )
-        fits = fill == -math.inf or (fill == 0 and has_element and producer(x, "relu") is not None)
+        fits = fill == -math.inf or (fill == 0 and has_element and made_by(x, "relu") is not None)
     else:
         half = total[: len(total) // 2]
         is_direct = total == half * 2 and all(2 * p <= k for p, k in zip(half, found["kernel"], strict=True))

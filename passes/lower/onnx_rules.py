@@ -9,10 +9,11 @@ import onnx_ir as ir
 
 from comet_graph.ir import annotations
 from comet_graph.ir.annotations import Role
-from comet_graph.ir.facts import Facts, rank, sizes
+from comet_graph.ir.editing import Editor, KernelNode
+from comet_graph.ir.facts import Facts
 from comet_graph.ir.generic.attributes import keywords
 from comet_graph.ir.generic.calls import find_operator
-from comet_graph.ir.rewriting import Editor, KernelNode, either_order, operands, optional, permutation, producer
+from comet_graph.ir.queries import either_order, made_by, operands, optional_operand, permutation, rank, sizes
 from comet_graph.passes.lower import onnx_window_rules
 
 Rule = Callable[[Editor, ir.Node], KernelNode | None]
@@ -33,6 +34,10 @@ _ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
+def lower_nodes(editor: Editor) -> None:
+    editor.apply(lower_node)
+
+
 def lower_node(editor: Editor, node: ir.Node) -> KernelNode | None:
     if node.op_type not in RULES or find_operator(node) is None:
         return None
@@ -49,7 +54,7 @@ def mean_axes(facts: Facts, node: ir.Node) -> tuple[list[int], int] | None:
     if node.op_type == "GlobalAveragePool":
         return (list(range(2, count)), 1) if count > 2 else None
     found = keywords(node)
-    axes = found.get("axes") or facts.ints(optional(node, 1))
+    axes = found.get("axes") or facts.ints(optional_operand(node, 1))
     return (sorted({axis % count for axis in axes}), found.get("keepdims", 1)) if axes and count else None
 
 
@@ -63,8 +68,8 @@ def _swish(editor: Editor, node: ir.Node) -> KernelNode | None:
 
 
 def _clip(editor: Editor, node: ir.Node) -> KernelNode | None:
-    low = -math.inf if optional(node, 1) is None else editor.scalar(node.inputs[1])
-    high = math.inf if optional(node, 2) is None else editor.scalar(node.inputs[2])
+    low = -math.inf if optional_operand(node, 1) is None else editor.scalar(node.inputs[1])
+    high = math.inf if optional_operand(node, 2) is None else editor.scalar(node.inputs[2])
     if low is None or high is None or not low < high:
         return None
     return KernelNode("clip", node.inputs[:1], {"low": low, "high": high})
@@ -130,14 +135,14 @@ def _mean(editor: Editor, node: ir.Node) -> KernelNode | None:
 
 
 def _dropout(editor: Editor, node: ir.Node) -> KernelNode | None:
-    ratio = 0.5 if optional(node, 1) is None else editor.scalar(node.inputs[1])
-    if ratio is None or not 0 <= ratio < 1 or optional(node, 2) is not None:
+    ratio = 0.5 if optional_operand(node, 1) is None else editor.scalar(node.inputs[1])
+    if ratio is None or not 0 <= ratio < 1 or optional_operand(node, 2) is not None:
         return None
     return KernelNode("dropout", node.inputs[:1], {"ratio": ratio})
 
 
 def _linear(x: ir.Value, weight: ir.Value, bias: ir.Value | None, transposed: int) -> KernelNode:
-    while (flip := producer(weight, "Transpose")) and permutation(flip) == [1, 0]:
+    while (flip := made_by(weight, "Transpose")) and permutation(flip) == [1, 0]:
         weight, transposed = operands(flip)[0], 1 - transposed
     return KernelNode("linear", [x, weight, bias], {"transposed": transposed})
 
@@ -150,7 +155,7 @@ def _matmul(editor: Editor, node: ir.Node) -> KernelNode | None:
 
 
 def _gemm(editor: Editor, node: ir.Node) -> KernelNode | None:
-    x, weight, bias, found = *operands(node)[:2], optional(node, 2), keywords(node)
+    x, weight, bias, found = *operands(node)[:2], optional_operand(node, 2), keywords(node)
     if found.get("transA") or found.get("alpha", 1) != 1 or rank(x) < 2 or editor.shape(weight) is None:
         return None
     if bias is not None:

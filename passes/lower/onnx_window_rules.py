@@ -2,9 +2,9 @@
 
 import onnx_ir as ir
 
-from comet_graph.ir.facts import rank, sizes
+from comet_graph.ir.editing import Editor, KernelNode
 from comet_graph.ir.generic.attributes import keywords
-from comet_graph.ir.rewriting import Editor, KernelNode, operands, optional
+from comet_graph.ir.queries import operands, optional_operand, rank, sizes
 from comet_graph.runtime.operators.windows import Window, window
 
 
@@ -101,14 +101,14 @@ def resize(editor: Editor, node: ir.Node) -> KernelNode | None:
 def _scales(editor: Editor, node: ir.Node) -> list[float] | None:
     """The factor of every axis, if it is the same in every run."""
     found, x, y = keywords(node), operands(node)[0], node.outputs[0]
-    given = editor.constant(optional(node, 2))
+    given = editor.constant(optional_operand(node, 2))
     if given is not None and given.numel():
         by_axis = {axis % rank(x): s for axis, s in zip(found.get("axes", range(rank(x))), given.tolist(), strict=True)}
         return [by_axis.get(axis, 1.0) for axis in range(rank(x))]
     before, after = editor.shape(x, 1), editor.shape(y, 1)
     if before is None or after is None or sizes(x)[0] != sizes(y)[0]:
         return None
-    if optional(node, 3) is None or editor.depends_on_data(operands(node)[-1]):
+    if optional_operand(node, 3) is None or editor.depends_on_data(operands(node)[-1]):
         return None
     if found.get("keep_aspect_ratio_policy", "stretch") != "stretch":
         return None

@@ -2,7 +2,8 @@
 
 import onnx_ir as ir
 
-from comet_graph.ir.rewriting import Editor, is_a, is_used, operands, optional, permutation
+from comet_graph.ir.editing import Editor
+from comet_graph.ir.queries import is_a, is_used, operands, optional_operand, permutation
 
 
 def remove_identities(editor: Editor) -> None:
@@ -19,7 +20,7 @@ def _does_nothing(editor: Editor, node: ir.Node) -> bool:
     if is_a(node, "Sum", "Concat"):
         return len(node.inputs) == 1
     if is_a(node, "Dropout"):
-        return editor.scalar(optional(node, 1)) == 0 and not any(is_used(mask) for mask in node.outputs[1:])
+        return editor.scalar(optional_operand(node, 1)) == 0 and not any(is_used(mask) for mask in node.outputs[1:])
     if is_a(node, "DropPath"):
         return node.attributes.get_float("ratio") == 0
     if is_a(node, "Pad"):

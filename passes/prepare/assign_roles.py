@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from comet_graph.ir import annotations, origin
 from comet_graph.ir.annotations import Role
-from comet_graph.ir.editing import LAYOUT, array_of, is_float, is_uniform, made_by, operand
+from comet_graph.ir.queries import LAYOUT, array_of, is_float, is_uniform, made_by, operand
 from comet_graph.passes.prepare.weight_uses import LINEAR, NORMS, Kind, Stage, Use, WeightUses
 
 Decision = tuple[Role, str]

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 import onnx_ir as ir
 import torch
 
-from comet_graph.errors import CometError
+from comet_graph.errors import CometError, first_line
 from comet_graph.ir import generic
-from comet_graph.ir.editing import RANDOM, data_values, describe, is_float
-from comet_graph.ir.origin import first_line
+from comet_graph.ir.queries import RANDOM, data_values, describe, is_float
 from comet_graph.passes.analysis.tracing import MOST_REAL_ELEMENTS, Trace, Tracer, real_tensor, torch_dtype
 from comet_graph.passes.prepare.choose_example import Example
 

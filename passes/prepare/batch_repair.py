@@ -11,7 +11,8 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from comet_graph.ir.editing import Before, array_of, data_values, describe, operand, optional_operand
+from comet_graph.ir.editing import Before
+from comet_graph.ir.queries import array_of, data_values, describe, operand, optional_operand
 from comet_graph.passes.analysis.tracing import Tracer
 from comet_graph.passes.prepare.batch_check import BatchError, compute
 from comet_graph.passes.prepare.choose_example import Example

@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from comet_graph.errors import CometError
-from comet_graph.ir.editing import describe, opset
+from comet_graph.ir.queries import describe, opset
 
 _SINGLE = onnx.defs.OpSchema.FormalParameterOption.Single
 

@@ -7,7 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from comet_graph.ir.annotations import DROP_PATH
-from comet_graph.ir.editing import Before, made_by, nodes_of, operand, opset, replace
+from comet_graph.ir.editing import Before, replace
+from comet_graph.ir.queries import made_by, nodes_of, operand, opset
 from comet_graph.passes.analysis.tracing import Trace
 
 _UNIFORM = ("RandomUniform", "RandomUniformLike")

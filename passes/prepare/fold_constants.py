@@ -3,8 +3,8 @@
 import onnx_ir as ir
 import torch
 
-from comet_graph.ir.annotations import Role, role, set_role
-from comet_graph.ir.editing import add_initializer, prune, replace
+from comet_graph.ir.annotations import Role, role
+from comet_graph.ir.editing import add_constant, prune, replace
 from comet_graph.passes.analysis.infer_sizes import has_open_sizes
 from comet_graph.passes.analysis.tracing import Trace
 
@@ -36,9 +36,8 @@ def fold_constants(graph: ir.Graph, traces: list[Trace]) -> None:
             tensor = traces[0][value]
             assert tensor is not None
             name = f"{value.name}/value" if value.is_graph_output() else str(value.name)
-            stored = add_initializer(graph, name, ir.tensor(tensor.contiguous()).numpy().copy())
-            set_role(stored, Role.CONSTANT, "computed from constants and fixed sizes")
-            replace(value, stored)
+            array = ir.tensor(tensor.contiguous()).numpy().copy()
+            replace(value, add_constant(graph, name, array, "computed from constants and fixed sizes"))
     prune(graph)
 
 

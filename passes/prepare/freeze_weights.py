@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from comet_graph.errors import CometError
 from comet_graph.ir.annotations import Role, role, set_frozen_statistics, set_role
-from comet_graph.ir.editing import is_float
+from comet_graph.ir.queries import is_float
 from comet_graph.passes.prepare.weight_uses import WeightUses
 
 

@@ -6,7 +6,8 @@ PyTorch's TorchScript exporter writes `squeeze(dim)` that way. Any other If is l
 import onnx_ir as ir
 
 from comet_graph.errors import CometError
-from comet_graph.ir.editing import add_initializer, array_of, nodes_of, operand, prune, replace
+from comet_graph.ir.editing import add_initializer, prune, replace
+from comet_graph.ir.queries import array_of, nodes_of, operand
 from comet_graph.passes.analysis.tracing import Trace, Tracer, taken_branch
 from comet_graph.passes.prepare.choose_example import Given, choose_example
 

@@ -5,8 +5,9 @@ import onnx_ir as ir
 
 from comet_graph.errors import CometError
 from comet_graph.ir.annotations import Role, set_role
-from comet_graph.ir.editing import LAYOUT, add_initializer, describe, is_float, nodes_of, replace
+from comet_graph.ir.editing import add_initializer, replace
 from comet_graph.ir.origin import has_made_up_name, is_from_pytorch
+from comet_graph.ir.queries import LAYOUT, describe, is_float, nodes_of
 from comet_graph.passes.prepare.weight_uses import LINEAR
 
 _LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}

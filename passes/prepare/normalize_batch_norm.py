@@ -5,7 +5,8 @@ import onnx_ir as ir
 
 from comet_graph.errors import CometError
 from comet_graph.ir import annotations
-from comet_graph.ir.editing import Before, describe, is_used, nodes_of, operand, replace, set_inputs
+from comet_graph.ir.editing import Before, replace, set_inputs
+from comet_graph.ir.queries import describe, is_used, nodes_of, operand
 
 
 def normalize_batch_norm(graph: ir.Graph) -> None:

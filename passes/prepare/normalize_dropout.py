@@ -4,17 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from comet_graph.errors import CometError
-from comet_graph.ir.editing import (
-    Before,
-    array_of,
-    describe,
-    is_used,
-    nodes_of,
-    operand,
-    optional_operand,
-    replace,
-    set_inputs,
-)
+from comet_graph.ir.editing import Before, replace, set_inputs
+from comet_graph.ir.queries import array_of, describe, is_used, nodes_of, operand, optional_operand
 
 
 def normalize_dropout(graph: ir.Graph) -> None:

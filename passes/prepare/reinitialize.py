@@ -8,7 +8,8 @@ import onnx_ir as ir
 import torch
 
 from comet_graph.ir.annotations import Role, role
-from comet_graph.ir.editing import LAYOUT, array_of, nodes_of, operand, set_array
+from comet_graph.ir.editing import set_array
+from comet_graph.ir.queries import LAYOUT, array_of, nodes_of, operand
 from comet_graph.passes.analysis.tracing import Trace
 from comet_graph.passes.prepare.weight_uses import LINEAR, NORMS, RECURRENT, Kind, Use, WeightUses
 

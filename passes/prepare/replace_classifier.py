@@ -7,17 +7,8 @@ import onnx_ir as ir
 
 from comet_graph.errors import CometError
 from comet_graph.ir.annotations import Role, role, set_role
-from comet_graph.ir.editing import (
-    LAYOUT,
-    Before,
-    array_of,
-    data_values,
-    describe,
-    made_by,
-    operand,
-    optional_operand,
-    set_array,
-)
+from comet_graph.ir.editing import Before, set_array
+from comet_graph.ir.queries import LAYOUT, array_of, data_values, describe, made_by, operand, optional_operand
 from comet_graph.passes.analysis.tracing import ShapeError, Shapes, Trace, Tracer
 from comet_graph.passes.prepare.reinitialize import normal
 

@@ -3,7 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from comet_graph.ir.editing import Before, array_of, made_by, nodes_of, operand, optional_operand, prune, replace
+from comet_graph.ir.editing import Before, prune, replace
+from comet_graph.ir.queries import array_of, made_by, nodes_of, operand, optional_operand
 
 
 def resolve_sequences(graph: ir.Graph) -> None:

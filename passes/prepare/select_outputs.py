@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from comet_graph.errors import CometError
-from comet_graph.ir.editing import is_used, prune
+from comet_graph.ir.editing import prune
+from comet_graph.ir.queries import is_used
 
 
 def select_outputs(graph: ir.Graph, names: Sequence[str] | None) -> None:

@@ -7,15 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from comet_graph.ir import annotations, origin
-from comet_graph.ir.editing import (
-    add_initializer,
-    array_of,
-    is_float,
-    is_uniform,
-    made_by,
-    nodes_of,
-    reads_elements,
-)
+from comet_graph.ir.editing import add_initializer
+from comet_graph.ir.queries import array_of, is_float, is_uniform, made_by, nodes_of, reads_elements
 
 Uses = list[tuple[ir.Node, int]]
 _NORM_SLOTS = {1: "weight", 2: "bias", 3: "running_mean", 4: "running_var"}

@@ -10,7 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from comet_graph.errors import CometError
-from comet_graph.ir.editing import Before, describe, operand, opset, optional_operand, set_inputs
+from comet_graph.ir.editing import Before, set_inputs
+from comet_graph.ir.queries import describe, operand, opset, optional_operand
 from comet_graph.passes.prepare.check_nodes import schema_of
 
 OLDEST, TARGET = 7, 13

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from comet_graph.errors import CometWarning
 from comet_graph.ir import origin
-from comet_graph.ir.editing import nodes_of, operand, optional_operand
+from comet_graph.ir.queries import nodes_of, operand, optional_operand
 from comet_graph.passes.prepare.weight_uses import NORMS
 
 # Networks with this many convolutions and residual or depthwise ones among them are hardly trained without a norm.
@@ -22,7 +22,7 @@ def warn_folded_batch_norm(model: ir.Model) -> None:
             "torch.onnx.export(..., dynamo=False, training=torch.onnx.TrainingMode.TRAINING, "
             "do_constant_folding=False) or with torch.onnx.export(..., dynamo=True, optimize=False).",
             CometWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
 
 

@@ -5,7 +5,7 @@ import enum
 
 import onnx_ir as ir
 
-from comet_graph.ir.editing import LAYOUT, array_of, data_values, is_float, is_uniform, reads_elements
+from comet_graph.ir.queries import LAYOUT, array_of, data_values, is_float, is_uniform, reads_elements
 
 LINEAR = frozenset({"Conv", "ConvTranspose", "DeformConv", "Gemm", "MatMul", "Einsum"})
 RECURRENT = frozenset({"LSTM", "GRU", "RNN"})

@@ -9,7 +9,7 @@ import onnx
 import onnx_cases as cases
 import pytest
 
-from comet_graph.errors import CometError
+from comet_graph.errors import CometError, InternalError
 from comet_graph.importers import read
 from comet_graph.importers.onnx import file, structure
 from comet_graph.passes.pipeline import prepare
@@ -39,7 +39,7 @@ def load(path, contents, **options):
 def refusal(tmp_path, contents, **options):
     with pytest.raises(CometError, match=r"model\.onnx") as caught:
         load(tmp_path / "model.onnx", contents, **options)
-    assert "malformed" not in str(caught.value), "only the catch-all noticed"
+    assert not isinstance(caught.value, InternalError), "only the catch-all noticed"
     return str(caught.value)
 
 

@@ -10,7 +10,7 @@ import torch
 from lowering_helpers import lowered, names, parse
 from torch import nn
 
-from comet_graph.ir.rewriting import attributes_of
+from comet_graph.ir.queries import attributes_of
 
 NUMBERS = """<float zero = {0}, float half = {0.5}, float one = {1}, float two = {2}, float three = {3},
     float six = {6}, float root2 = {1.4142135}, float minus_root_half = {-0.70710678}, float cubic = {0.044715},

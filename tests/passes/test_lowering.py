@@ -7,7 +7,7 @@ import torch
 from lowering_helpers import lowered, names, parse
 
 from comet_graph.ir import annotations
-from comet_graph.ir.rewriting import attributes_of
+from comet_graph.ir.queries import attributes_of
 
 IMAGE = "g (float[N,4,7,8] x) => (float[?,?,?,?] y)"
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError, Message
 
-from comet_graph.errors import CometError
+from comet_graph.errors import CometError, faults_reported, root_cause
 from comet_graph.importers.onnx.functions import inline_functions
 from comet_graph.importers.onnx.structure import check_limits, check_structure, walk
 from comet_graph.importers.onnx.tensors import load_tensors
@@ -20,7 +20,7 @@ _TEXT_OR_MESSAGE = (FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_MESSAGE)
 
 def read_onnx(path: Path) -> ir.Model:
     """A sorted graph without local functions, whose tensors are all in memory."""
-    with refusals_naming(str(path)):
+    with refusals_naming(str(path)), faults_reported("the ONNX reader"):
         proto = _parse(path)
         check_limits(max(len(proto.graph.node), len(proto.functions)), 0)
         _mend_text(proto)
@@ -29,7 +29,7 @@ def read_onnx(path: Path) -> ir.Model:
         proto = inline_functions(proto)
         # Shapes are worked out afresh: the recorded ones are stale as soon as the batch changes.
         del proto.graph.value_info[:]
-        model = ir.serde.deserialize_model(proto)
+        model = _deserialize(proto)
         load_tensors(model, path)
         model.graph.sort()
         mark_as_onnx_file(model)
@@ -59,6 +59,15 @@ def _parse(path: Path) -> onnx.ModelProto:
         missing = "opset version" if proto.HasField("graph") else "graph"
         raise CometError(f"the file has no {missing}, so it is truncated or not ONNX. Download or export it again.")
     return proto
+
+
+def _deserialize(proto: onnx.ModelProto) -> ir.Model:
+    try:
+        return ir.serde.deserialize_model(proto)
+    except ir.serde.SerdeError as error:
+        raise CometError(
+            f"the graph is malformed ({root_cause(error)}). Check it with onnx.checker, or export it again."
+        ) from error
 
 
 def _refuse_stand_ins(data: bytes) -> None:

@@ -18,7 +18,9 @@ from comet_graph.runtime.operators.registry import OPERATORS, Operator
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class Binding:
+    """The runtime function that a node stands for, and the keywords that it gets."""
+
     name: str
     keywords: dict[str, Any]
     follows_training: bool
@@ -29,7 +31,7 @@ def find_operator(node: ir.Node) -> Operator | None:
     return found if found is not None and found.domain == node.domain else None
 
 
-def resolve(node: ir.Node) -> Call:
+def resolve(node: ir.Node) -> Binding:
     """Match a node to its function's signature, or raise Unsupported."""
     found = find_operator(node)
     if found is None:
@@ -47,7 +49,7 @@ def resolve(node: ir.Node) -> Call:
         given["outputs"] = len(node.outputs)
     _check_inputs(signature, _without_trailing(node.inputs, None), given)
     given = {key: value for key, value in given.items() if value != signature.parameters[key].default}
-    return Call(name, given, "training" in signature.parameters and not annotations.has_frozen_statistics(node))
+    return Binding(name, given, "training" in signature.parameters and not annotations.has_frozen_statistics(node))
 
 
 def evaluate(node: ir.Node, inputs: Sequence[Tensor | None], *, training: bool = False) -> list[Tensor]:
@@ -72,7 +74,7 @@ def emit(node: ir.Node, arguments: Sequence[str]) -> str:
     except Unsupported as error:
         raise CometError(f"node {node.name!r} ({node.op_type}) is not supported: {error}") from None
     parts = _without_trailing(arguments, "None")
-    parts += [f"{key}={_literal(value)}" for key, value in call.keywords.items()]
+    parts += [f"{key}={literal(value)}" for key, value in call.keywords.items()]
     if call.follows_training:
         parts.append("training=self.training")
     return f"op.{call.name}({', '.join(parts)})"
@@ -110,9 +112,10 @@ def _without_trailing(items: Sequence[Any], omitted: str | None) -> list[Any]:
     return kept
 
 
-def _literal(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{', '.join(map(_literal, value))}]"
+def literal(value: Any) -> str:
+    """Python source for a plain value."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(literal, value))}]"
     if isinstance(value, float) and not math.isfinite(value):
         return f"float({str(value)!r})"
-    return repr(value)
+    return ascii(value)
