@@ -48,7 +48,7 @@ def rewrite(
     apart from those given. The keywords mirror the flags of `comet-graph rewrite`.
     """
     if out is not None:
-        check_destination(Path(out))
+        check_destination(Path(out), made_from=Path(model))
     prepared, settings = _open(
         model,
         weights=weights,
@@ -70,7 +70,7 @@ def rewrite(
     plan = make_plan(prepared, settings)
     net = instantiate(prepared, plan, {})
     if out is not None:
-        write_folder(Path(out), prepared, plan, net)
+        write_folder(Path(out), prepared, plan, net, made_from=Path(model))
     return net
 
 

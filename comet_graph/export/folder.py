@@ -1,19 +1,15 @@
 """The exported folder: written whole or not at all, and read without running anything in it."""
 
-import contextlib
 import hashlib
 import json
-import os
-import shutil
-import uuid
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 import safetensors.torch
+import torch
 from google.protobuf.message import DecodeError
 from torch import Tensor
 
@@ -21,7 +17,8 @@ from comet_graph.errors import CometError, CometWarning
 from comet_graph.export.onnx_file import write_onnx
 from comet_graph.export.source import generate
 from comet_graph.export.summary import FORMAT, FORMAT_VERSION, summarise
-from comet_graph.export.tensors import put_weights
+from comet_graph.export.tensors import put_weights, state_values, to_torch
+from comet_graph.files import replacing_folder
 from comet_graph.ir import generic
 from comet_graph.ir.plan import Plan
 from comet_graph.passes.schedule.insert_codec import insert_codec, strip_codec
@@ -29,27 +26,62 @@ from comet_graph.runtime.network import Network, read_weights
 from comet_graph.settings import Settings
 
 SOURCE, WEIGHTS, PLAN, GRAPH = "model.py", "weights.safetensors", "plan.json", "rewritten.onnx"
-_OURS = {SOURCE, WEIGHTS, PLAN, GRAPH, f"{GRAPH}.data", "__pycache__"}
-_REDO = "Restore it, or run `comet-graph rewrite` again."
+_LOADED = (WEIGHTS, GRAPH, f"{GRAPH}.data")  # what `read_folder` builds the model from
+_OURS = {SOURCE, PLAN, *_LOADED, "__pycache__"}
+_REDO = "Restore it, or remove it and run `comet-graph rewrite` again."
 
 
-def check_destination(folder: Path) -> None:
+def check_destination(folder: Path, made_from: Path | None = None) -> list[str]:
+    """Refuses to lose the user's work. Returns the changed files that survive, as the folder is made from itself."""
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
-        return
+        return []
     try:
         summary = _read_plan(folder)
     except CometError:
         raise CometError(
             f"{folder} already exists and isn't a folder that this comet-graph wrote. Choose another name."
         ) from None
-    if (folder / SOURCE).exists() and _is_edited(folder, summary):
+    changed = _changed_files(folder, summary)
+    in_place = made_from is not None and made_from.resolve() == folder.resolve()
+    if lost := [name for name in changed if not (in_place and name in _LOADED)]:
         raise CometError(
-            f"{folder / SOURCE} was edited, and the edits would be lost. Move it, or choose another folder."
+            f"{folder / lost[0]} was edited, and the edits would be lost. Move it, or choose another folder."
         )
+    return changed
 
 
-def write_folder(folder: Path, prepared: ir.Model, plan: Plan, net: Network) -> None:
-    check_destination(folder)
+def _changed_files(folder: Path, summary: dict[str, Any]) -> list[str]:
+    changed = [SOURCE] if (folder / SOURCE).exists() and _is_edited(folder, summary) else []
+    if isinstance(digests := summary.get("sha256"), dict):
+        return changed + [name for name, digest in _digests(folder).items() if digest != digests.get(name)]
+    return changed + ([WEIGHTS] if (folder / WEIGHTS).exists() and not _weights_match_graph(folder) else [])
+
+
+def _weights_match_graph(folder: Path) -> bool:
+    """A folder from release 0.1.0 has no digest of its weights, but its graph holds them as they were written."""
+    try:
+        model, weights = ir.load(folder / GRAPH), read_weights(folder / WEIGHTS)
+        names = state_values(model).keys() | (weights.keys() & model.graph.initializers.keys())
+        pairs = ((weights[name], to_torch(model.graph.initializers[name])) for name in names)
+        return all(_content(now) == _content(before) for now, before in pairs)
+    except (OSError, DecodeError, ValueError, KeyError, ir.serde.SerdeError, CometError):
+        return False
+
+
+def _content(tensor: Tensor) -> tuple[torch.dtype, torch.Size, bytes]:
+    return tensor.dtype, tensor.shape, tensor.flatten().view(torch.uint8).numpy().tobytes()
+
+
+def _digests(folder: Path) -> dict[str, str]:
+    digests = {}
+    for name in _LOADED:
+        if (folder / name).is_file():
+            with (folder / name).open("rb") as file:
+                digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return digests
+
+
+def write_folder(folder: Path, prepared: ir.Model, plan: Plan, net: Network, made_from: Path | None = None) -> None:
     source = generate(plan)
     summary = summarise(prepared, plan) | {"source_sha256": _digest(source.encode())}
     rewritten = prepared.clone()
@@ -57,12 +89,14 @@ def write_folder(folder: Path, prepared: ir.Model, plan: Plan, net: Network) -> 
     tensors = net.tensors()
     weights = {name: tensors[name].detach().cpu().contiguous() for name in net.weight_roles}
     try:
-        with _replacing(folder.resolve()) as staging:
+        with replacing_folder(folder.resolve(), _OURS) as staging:
             (staging / SOURCE).write_text(source, encoding="utf-8", newline="\n")
-            (staging / PLAN).write_text(json.dumps(summary, indent=1), encoding="utf-8")
             safetensors.torch.save_file(_unshared(weights), staging / WEIGHTS)
-            shutil.copymode(staging / SOURCE, staging / WEIGHTS)  # safetensors makes it private
             write_onnx(rewritten, staging / GRAPH)
+            digests = _digests(staging)
+            # Checked last, since writing takes a while. A file that carries the user's changes stays protected.
+            summary["sha256"] = digests | dict.fromkeys(check_destination(folder, made_from))
+            (staging / PLAN).write_text(json.dumps(summary, indent=1), encoding="utf-8")
     except (OSError, safetensors.SafetensorError) as error:
         raise CometError(f"Can't write {folder}: {error}. Nothing was changed; choose another place.") from error
 
@@ -71,33 +105,6 @@ def _unshared(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """safetensors refuses tensors that share memory."""
     owners = {tensor.untyped_storage().data_ptr(): name for name, tensor in weights.items()}
     return {name: x if owners[x.untyped_storage().data_ptr()] == name else x.clone() for name, x in weights.items()}
-
-
-@contextlib.contextmanager
-def _replacing(folder: Path) -> Iterator[Path]:
-    """Yields an empty folder that takes `folder`'s place afterwards, along with any files that the user added."""
-    staging, old = (folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.{end}") for end in ("new", "old"))
-    staging.mkdir(parents=True)
-    try:
-        yield staging
-        for path in staging.iterdir():
-            with path.open("r+b") as file:
-                os.fsync(file.fileno())
-        if not folder.exists():
-            staging.rename(folder)
-            return
-        folder.rename(old)
-        try:
-            staging.rename(folder)
-        except BaseException:
-            old.rename(folder)
-            raise
-        for path in old.iterdir():
-            if path.name not in _OURS:
-                path.rename(folder / path.name)
-        shutil.rmtree(old)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
 
 
 def read_folder(folder: Path) -> tuple[ir.Model, Settings, dict[str, Tensor]]:

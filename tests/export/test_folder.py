@@ -123,3 +123,33 @@ def test_a_newer_format_is_refused(folder):
     (folder / "plan.json").write_text(json.dumps(summary | {"version": 2}))
     with pytest.raises(comet_graph.CometError, match=r"version 2.*Upgrade"):
         comet_graph.load(folder)
+
+
+def train_a_little(folder):
+    weights = safetensors.torch.load_file(folder / "weights.safetensors")
+    weights["w0"] = weights["w0"] + 1e-6
+    safetensors.torch.save_file(weights, folder / "weights.safetensors")
+    return weights["w0"]
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_changed_weights_are_never_replaced(folder, tmp_path, released):
+    if released:
+        shutil.copytree(FIXTURE, folder, dirs_exist_ok=True)
+        resnet().rewrite(tmp_path, out=shutil.copytree(FIXTURE, tmp_path / "untouched"))
+    trained = train_a_little(folder)
+    for _ in range(2):  # also after the folder was planned again from itself
+        with pytest.raises(comet_graph.CometError, match=r"weights\.safetensors was edited"):
+            resnet().rewrite(tmp_path, out=folder)
+        comet_graph.rewrite(folder, out=folder, policy="fixed")
+        assert comet_graph.load(folder).get_parameter("w0").equal(trained)
+    (folder / "weights.safetensors").rename(folder / "mine.safetensors")
+    resnet().rewrite(tmp_path, out=folder)
+
+
+def test_a_changed_graph_is_never_replaced(folder, tmp_path):
+    model = onnx.load(folder / "rewritten.onnx")
+    model.doc_string = "mine"
+    onnx.save(model, folder / "rewritten.onnx")
+    with pytest.raises(comet_graph.CometError, match=r"rewritten\.onnx was edited"):
+        resnet().rewrite(tmp_path, out=folder)
