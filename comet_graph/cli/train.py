@@ -8,10 +8,24 @@ import click
 from click.core import ParameterSource
 
 from comet_graph.cli.options import POSITIVE, budget_option, combine, import_options, policy_options
+from comet_graph.errors import printable_lines
 from comet_graph.training import settings
 
-_ABOVE_ZERO = click.FloatRange(min=0, min_open=True)
-_SHARE = click.FloatRange(0, 1, max_open=True)
+_FLOAT32_MAX = 3.4e38
+
+
+class _Number(click.FloatRange):
+    """Within a range, and finite in float32. A range alone lets NaN through."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        number = super().convert(value, param, ctx)
+        if not abs(number) < _FLOAT32_MAX:
+            self.fail(f"{value} is not a finite float32 number.", param, ctx)
+        return number
+
+
+_ABOVE_ZERO = _Number(min=0, min_open=True)
+_SHARE = _Number(0, 1, max_open=True)
 _DATA = click.Path(exists=True, resolve_path=True)
 
 
@@ -20,7 +34,7 @@ def _numbers(ctx: click.Context, option: click.Parameter, text: str | None) -> t
         numbers = tuple(map(float, text.split(","))) if text is not None else ()
     except ValueError:
         numbers = (math.nan,)
-    if not all(map(math.isfinite, numbers)) or (option.name == "std" and 0 in numbers):
+    if not all(abs(n) < _FLOAT32_MAX for n in numbers) or (option.name == "std" and 0 in numbers):
         raise click.BadParameter(f"{text!r} should be one number, or one for each channel, such as 0.5,0.4,0.3")
     return numbers
 
@@ -54,7 +68,7 @@ _optimizer_options = combine(
     click.option("--momentum", type=_SHARE, metavar="SHARE", help="For adamw, the first beta. Default: 0.9."),
     click.option(
         "--weight-decay",
-        type=click.FloatRange(min=0),
+        type=_Number(min=0),
         metavar="RATE",
         help="Default: 0.0001 for sgd, 0.01 for adamw.",
     ),
@@ -107,5 +121,5 @@ def command(ctx: click.Context, model: str, out: Path | None, resume: bool, **fl
     given = {name: flags[name] for name in flags if ctx.get_parameter_source(name) is not ParameterSource.DEFAULT}
     variant = "uncompressed" if flags["no_compression"] else flags["policy"]
     out = out or Path("runs", Path(model).absolute().stem + (f"-{variant}" if variant else ""))
-    if signal_number := train(model, out, given, resume, click.echo):
+    if signal_number := train(model, out, given, resume, lambda text: click.echo(printable_lines(text))):
         ctx.exit(128 + signal_number)

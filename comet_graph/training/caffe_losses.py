@@ -45,7 +45,8 @@ def _infogain(loss: Loss, scores: torch.Tensor, labels: torch.Tensor, *matrix: t
     logs = _log_probabilities(loss, scores).clamp_min(math.log(_SMALLEST_PROBABILITY))
     labels = labels.reshape(len(logs), logs.shape[2]).long()
     known = _known(loss, labels)
-    gains = (matrix[0] if matrix else logs.new_tensor(loss.infogain)).reshape(logs.shape[1], logs.shape[1])
+    gains = matrix[0] if matrix else torch.tensor(loss.infogain, dtype=logs.dtype).to(logs.device, non_blocking=True)
+    gains = gains.reshape(logs.shape[1], logs.shape[1])
     return _normalised(loss, -(gains[labels * known] * logs.transpose(1, 2)).sum(2), known)
 
 

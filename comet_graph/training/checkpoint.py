@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 from comet_graph.errors import CometError
-from comet_graph.training.files import replacing
+from comet_graph.files import replacing
 
 VERSION = 1
 _KEY = "comet.checkpoint"

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from comet_graph.training.files import replacing
+from comet_graph.files import replacing
 from comet_graph.training.metrics import Record
 
 # Each panel's title and scale, and the phase, metric and label of its lines. A panel with no data is left out.

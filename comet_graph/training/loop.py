@@ -44,6 +44,10 @@ class Trainer:
         self._saved = self._validated = 0  # the last steps at which these happened
         self._best: float | None = None
         self._overflows = 0
+        # Since the last log line. A loss stays on the device until it is needed, as reading it waits for the step.
+        self._unread_losses: list[torch.Tensor] = []
+        self._losses: list[float] = []
+        self._seconds = 0.0
         self._drawn = time.monotonic()
         self._log: metrics.MetricsLog | None = None
 
@@ -84,8 +88,7 @@ class Trainer:
 
     def _loop(self, stream: Iterator[Batch], display: progress.Display, stop: StopRequest) -> bool:
         regime, module = self.job.regime, self._parallel()
-        losses: list[float] = []
-        seconds, stopping = 0.0, False
+        stopping = False
         while True:
             ended = self.step >= regime.steps
             due = self._validated < self.step and (ended or self.step % regime.validate_every == 0)
@@ -100,16 +103,14 @@ class Trainer:
             started = time.perf_counter()
             with self._saving_on_bad_data():
                 parts = [next(stream) for _ in range(regime.accumulate)]
-            loss, stopping = self._take_step(module, parts, stop)
-            losses.append(loss)
-            seconds += time.perf_counter() - started
-            logged = self.step % regime.log_every == 0 or self.step in (1, regime.steps)
-            self._show(display, losses, seconds, logged)
-            if logged:
-                losses, seconds = [], 0.0
+            stopping = self._take_step(module, parts, stop)
+            self._seconds += time.perf_counter() - started
+            display.advance(self.step)
+            if self.step % regime.log_every == 0 or self.step in (1, regime.steps):
+                self._show(display)
 
-    def _take_step(self, module: Any, parts: list[Batch], stop: StopRequest) -> tuple[float, bool]:
-        """Returns the loss, and whether any process has been asked to stop."""
+    def _take_step(self, module: Any, parts: list[Batch], stop: StopRequest) -> bool:
+        """Returns whether any process has been asked to stop. Nothing here waits for the device."""
         torch.manual_seed(batches.derive_seed(self.job.seed, self.step, self.processes.rank))
         module.train()
         total = torch.zeros((), device=self.processes.device)
@@ -120,17 +121,30 @@ class Trainer:
                 loss = self.job.objective.loss(self._forward(module, batch), batch) / len(parts)
                 self.stepper.scaler.scale(loss).backward()
             total += loss.detach()
-        mean, stops = self.processes.mean(torch.stack([total, total.new_tensor(stop.number)]))
-        self._overflows = 0 if math.isfinite(mean) else self._overflows + 1
-        if self._overflows > (_OVERFLOWS_ALLOWED if self.stepper.scaler.is_enabled() else 0):
-            raise self._diverged(f"The loss is {mean} at step {self.step + 1}")
+        stopping = self.processes.any_of(bool(stop.number))
         self.stepper.step(self.step)
         self.step += 1
-        return mean, stops > 0
+        self._unread_losses.append(total)
+        return stopping
+
+    def _read_losses(self) -> None:
+        """Stops a run that has diverged, so it comes before anything is logged, validated or saved."""
+        if not self._unread_losses:
+            return
+        started = time.perf_counter()
+        losses = self.processes.mean(torch.stack(self._unread_losses))
+        self._seconds += time.perf_counter() - started
+        self._unread_losses = []
+        self._losses += losses
+        for step, loss in enumerate(losses, self.step - len(losses) + 1):
+            self._overflows = 0 if math.isfinite(loss) else self._overflows + 1
+            if self._overflows > (_OVERFLOWS_ALLOWED if self.stepper.scaler.is_enabled() else 0):
+                raise self._diverged(f"The loss is {loss} at step {step}")
 
     @torch.no_grad()
     def _validate(self, display: progress.Display, stop: StopRequest) -> bool:
         """Returns whether a signal cut it short. A resumed run then validates first."""
+        self._read_losses()
         self.processes.share_statistics(self.net)
         shares = self.processes.gather(self._tally(stop))
         if None in shares:
@@ -168,6 +182,7 @@ class Trainer:
         return sums
 
     def _save(self) -> None:
+        self._read_losses()
         state = {
             "compression": self.processes.gather(comet_graph.compression_state(self.net)),
             "scaler": self.stepper.scaler.state_dict(),
@@ -231,8 +246,10 @@ class Trainer:
         with torch.autocast(self.processes.device.type, dtype, enabled=precision != "float32"):
             return network.forward(self.net, module, batch)
 
-    def _show(self, display: progress.Display, losses: list[float], seconds: float, logged: bool) -> None:
-        regime = self.job.regime
+    def _show(self, display: progress.Display) -> None:
+        self._read_losses()
+        regime, losses, seconds = self.job.regime, self._losses, self._seconds
+        self._losses, self._seconds = [], 0.0
         values = {
             "epoch": self.step / regime.steps_per_epoch,
             "loss": statistics.fmean(losses),
@@ -240,8 +257,8 @@ class Trainer:
             "samples_per_second": len(losses) * regime.batch * regime.accumulate * self.processes.count / seconds,
             "memory_bytes": progress.memory_bytes(self.processes.device),
         }
-        display.advance(self.step, values, logged)
-        if logged and self._log:
+        display.logged(self.step, values)
+        if self._log:
             compression = {} if self.settings.no_compression else metrics.compression(self.net)
             self._log.add("train", self.step, values | compression)
 

@@ -10,7 +10,7 @@ import torch
 
 import comet_graph
 from comet_graph.errors import CometError
-from comet_graph.training.files import replacing
+from comet_graph.files import replacing
 
 VERSION = 1
 Record = dict[str, Any]

@@ -84,18 +84,19 @@ class YesOrNo:
     output: str
     ignore_label: int = _NO_LABEL
 
-    def _known(self, outputs: Outputs, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+    def _aligned(self, outputs: Outputs, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Scores, targets and which of them count. Picking those out would wait for the device."""
         targets = batch[TARGETS].float()
-        known = targets != self.ignore_label
-        return outputs[self.output].float().reshape(targets.shape)[known], targets[known]
+        return outputs[self.output].float().reshape(targets.shape), targets, targets != self.ignore_label
 
     def loss(self, outputs: Outputs, batch: Batch) -> torch.Tensor:
-        scores, targets = self._known(outputs, batch)
-        return functional.binary_cross_entropy_with_logits(scores, targets, reduction="sum") / max(1, len(targets))
+        scores, targets, known = self._aligned(outputs, batch)
+        terms = functional.binary_cross_entropy_with_logits(scores, targets, reduction="none")
+        return torch.where(known, terms, 0).sum() / known.sum().clamp_min(1)
 
     def tally(self, outputs: Outputs, batch: Batch) -> Sums:
-        scores, targets = self._known(outputs, batch)
-        return {"right": ((scores > 0) == (targets > 0.5)).sum(), "count": torch.tensor(len(targets))}
+        scores, targets, known = self._aligned(outputs, batch)
+        return {"right": (((scores > 0) == (targets > 0.5)) & known).sum(), "count": known.sum()}
 
     def summarise(self, sums: Sums) -> dict[str, float]:
         return {"accuracy": float(sums["right"] / sums["count"].clamp_min(1))}

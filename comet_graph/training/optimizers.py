@@ -1,5 +1,6 @@
 """Turns gradients into a step: PyTorch's optimizers, set up to do what the flags or a Caffe solver say."""
 
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -49,6 +50,9 @@ class Stepper:
         rate = self.regime.rate(number)
         for group in self.optimizer.param_groups:
             group["lr"] = rate * group["lr_mult"]
+            if self.regime.optimizer == "Adam" and (solver := self.regime.solver):
+                # Caffe adds delta before the bias correction, and PyTorch adds eps after it.
+                group["eps"] = solver.delta / math.sqrt(1 - solver.momentum2 ** (number + 1))
             for parameter in group["params"] if group["l1_decay"] else ():
                 if parameter.grad is not None:
                     parameter.grad.add_(parameter.sign(), alpha=group["l1_decay"])

@@ -19,6 +19,7 @@ class Processes:
     device: torch.device
     rank: int = 0
     count: int = 1
+    hosts: "distributed.ProcessGroup | None" = None  # talks without the devices, where the default group can't
 
     @property
     def leads(self) -> bool:
@@ -29,6 +30,14 @@ class Processes:
         if self.count > 1:
             distributed.all_reduce(numbers)
         return (numbers / self.count).tolist()
+
+    def any_of(self, flag: bool) -> bool:
+        """Whether the flag is set in any process. This waits for the other hosts, and for no device."""
+        if self.count == 1:
+            return flag
+        flags = torch.tensor(int(flag))
+        distributed.all_reduce(flags, group=self.hosts)
+        return bool(flags)
 
     def gather(self, value: _T) -> list[_T]:
         """Every process's value, in every process. It also makes them wait for each other."""
@@ -55,7 +64,8 @@ def join(device_name: str | None) -> Iterator[Processes]:
             distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
             stack.callback(distributed.destroy_process_group)
         if distributed.is_available() and distributed.is_initialized():
-            yield Processes(device, distributed.get_rank(), distributed.get_world_size())
+            hosts = None if distributed.get_backend() == "gloo" else distributed.new_group(backend="gloo")
+            yield Processes(device, distributed.get_rank(), distributed.get_world_size(), hosts)
         else:
             yield Processes(device)
 

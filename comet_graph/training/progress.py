@@ -32,14 +32,17 @@ class Display:
     def say(self, text: str) -> None:
         self._console.print(text)
 
-    def advance(self, step: int, values: Record, logged: bool) -> None:
+    def advance(self, step: int) -> None:
+        self._bar.update(self._task, completed=step)
+
+    def logged(self, step: int, values: Record) -> None:
         speed = values["samples_per_second"]
         text = (
             f"loss {values['loss']:.4g}  {speed:,.{1 if speed < 100 else 0}f} samples/s  "
             f"memory {values['memory_bytes'] / 2**20:,.0f} MiB"
         )
-        self._bar.update(self._task, completed=step, description=text)
-        if logged and self._bar.disable:
+        self._bar.update(self._task, description=text)
+        if self._bar.disable:
             self.say(f"step {step}/{self._steps}  {text}")
 
     def validated(self, step: int, values: Record) -> None:

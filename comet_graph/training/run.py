@@ -13,8 +13,8 @@ import torch
 
 import comet_graph
 from comet_graph.errors import CometError
+from comet_graph.files import replacing
 from comet_graph.training import checkpoint
-from comet_graph.training.files import replacing
 from comet_graph.training.settings import Settings
 
 VERSION = 1
@@ -23,6 +23,8 @@ _LOCK_SECONDS = 10  # the loader processes of a killed run hold its lock for a f
 # The flags that may differ when a run is resumed.
 _CHANGEABLE = {"data", "val_data", "epochs", "steps", "device", "workers"}
 _CHANGEABLE |= {"log_every", "validate_every", "checkpoint_every"}
+
+Stamp = list[tuple[int, int, int]]
 
 
 @dataclass(frozen=True)
@@ -104,8 +106,14 @@ class Run:
             flags = {name: value for name, value in flags.items() if name not in ("epochs", "steps")}
         return {**flags, **given}
 
+    def stamp(self) -> Stamp:
+        """Differs once another process has written the run, since each write makes a new file."""
+        found = [file.stat() for file in (self.description, self.checkpoint) if file.exists()]
+        return [(stat.st_ino, stat.st_mtime_ns, stat.st_size) for stat in found]
+
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, seen: Stamp) -> Iterator[None]:
+        """`seen` is the stamp from before anything was read from the folder or decided about it."""
         self.folder.mkdir(parents=True, exist_ok=True)
         try:
             held = filelock.FileLock(self.folder / ".lock").acquire(timeout=_LOCK_SECONDS)
@@ -114,6 +122,11 @@ class Run:
                 f"Another process is training in {self.folder}. Stop it, or choose another --out."
             ) from error
         with held:
+            if self.stamp() != seen:
+                raise CometError(
+                    f"Another process trained in {self.folder} while this one was starting, and its work is kept. "
+                    "Run the command with --resume to continue from there, or choose another --out."
+                )
             yield
 
 

@@ -28,6 +28,7 @@ def train(model: str, out: Path, flags: dict[str, Any], resume: bool, say: Calla
     Returns 0, or the number of the signal that stopped the run.
     """
     run = Run(out)
+    seen = run.stamp()
     if resume and run.description.exists():
         flags = run.resumed_flags(model, flags)
     resuming = resume and run.checkpoint.exists()
@@ -52,7 +53,9 @@ def train(model: str, out: Path, flags: dict[str, Any], resume: bool, say: Calla
 
         group.gather(None)  # nothing is written until every process has looked at the folder
         if group.leads:
-            stack.enter_context(run.locked())
+            stack.enter_context(run.locked(seen))
+            if not resuming:
+                run.check_free()  # reading the data may have taken long
             preprocessing = {name: transform.describe() for name, transform in job.evaluation_transforms.items()}
             run.describe(model, flags | {"batch": job.regime.batch}, classes=data.class_names, inputs=preprocessing)
             if not resuming:

@@ -1,6 +1,7 @@
 """`comet-graph train` from end to end, on tiny networks."""
 
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,7 @@ from training_cases import (
 
 import comet_graph
 from comet_graph.training import curves
+from comet_graph.training.optimizers import Stepper
 
 QUICK = ("--batch", 16, "--steps", 30, "--optimizer", "adamw", "--lr", 0.02)
 RANDOM = np.random.default_rng(0)
@@ -171,3 +173,30 @@ def test_misfits_are_refused_before_anything_is_written(cli, arrays, flags, mess
     np.savez("data.npz", **(dict(zip("xy", stripes(8), strict=True)) | arrays))
     assert message in cli("train", network(), "--data", "data.npz", *flags, code=1)
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("flag", ["--lr", "--momentum", "--weight-decay", "--clip", "--val-share", "--mean", "--std"])
+@pytest.mark.parametrize("number", ["nan", "inf", "1e39"])
+def test_numbers_must_be_finite(cli, flag, number):
+    assert flag in cli("train", "net.onnx", "--data", ".", flag, number, code=2)
+
+
+@pytest.mark.parametrize("outputs", [1, 2], ids=["yes or no", "classes"])
+def test_a_step_reads_nothing_from_the_device_between_log_lines(cli, monkeypatch, outputs):
+    reads, take_step = [[]], Stepper.step
+
+    class Reads(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            name, caller = function.__name__, Path(sys._getframe(1).f_code.co_filename)
+            masks = name == "__getitem__" and getattr(arguments[1], "dtype", None) == torch.bool
+            waits = name in ("item", "tolist", "cpu", "numpy", "new_tensor", "__bool__", "__float__", "__int__")
+            if (masks or waits) and caller.parent.name == "training":
+                reads[-1].append(name)
+            return function(*arguments, **keywords or {})
+
+    monkeypatch.setattr(Stepper, "step", lambda *arguments: (take_step(*arguments), reads.append([])))
+    flags = ("--steps", 6, "--batch", 8, "--log-every", 4, "--clip", 1, "--no-compression")
+    words = ("train", network(outputs=outputs), "--data", stripes_file(classes=2), *flags)
+    with Reads():
+        cli(*words)
+    assert reads[1:6] == [["tolist"], [], [], ["tolist"], []]

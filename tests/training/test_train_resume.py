@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -14,7 +15,7 @@ import safetensors.torch
 import torch
 from training_cases import SIDE, assert_same_weights, class_folders, network, records, run_onnx, saved, stripes_file
 
-from comet_graph.training import checkpoint
+from comet_graph.training import checkpoint, session
 from comet_graph.training.data import folders
 from comet_graph.training.optimizers import Stepper
 
@@ -131,6 +132,27 @@ def test_a_run_is_never_overwritten_or_changed_by_mistake(cli):
 
     Path("runs/net/checkpoint.safetensors").write_bytes(before[:-10])
     assert "is damaged" in cli("train", "net.onnx", "--resume", code=1)
+
+
+@pytest.mark.parametrize("resuming", [False, True])
+def test_a_slow_start_spares_a_run_that_finished_meanwhile(cli, monkeypatch, resuming):
+    if resuming:
+        cli(*command(steps=1))
+    trainer = session.Trainer.restore if resuming else session.Trainer.__init__
+
+    def overtaken(*arguments):
+        trainer(*arguments)
+        monkeypatch.setattr(session.Trainer, trainer.__name__, trainer)
+        cli(*command("--resume", steps=4))
+
+    monkeypatch.setattr(session.Trainer, trainer.__name__, overtaken)
+    assert "its work is kept" in cli(*command(*["--resume"] * resuming, steps=2), code=1)
+    assert saved("runs/net").step == records("runs/net", "train")[-1]["step"] == 4
+
+
+def test_divergence_between_log_lines_is_named_by_its_step_and_not_saved(cli):
+    printed = cli(*command("--lr", 1e30, "--log-every", 100), code=1)
+    assert re.search("The loss is .* at step [23]", printed) and not list(Path("runs/net").glob("*.safetensors"))
 
 
 def test_divergence_stops_the_run_and_keeps_finite_weights(cli):

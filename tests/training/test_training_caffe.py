@@ -85,7 +85,7 @@ def caffe_update(solver, rate, gradient, history):
 @pytest.mark.parametrize("norm", ["L1", "L2"])
 def test_solvers_step_as_caffe_does(kind, norm):
     solver = Solver(kind, 0.1, "step", gamma=0.3, stepsize=2, max_iter=6, momentum=0.9, weight_decay=0.1)
-    solver.regularization_type, solver.clip_gradients = norm, 2.0
+    solver.regularization_type, solver.clip_gradients, solver.delta = norm, 2.0, 0.01
     net, random = torch.nn.Linear(5, 1, bias=False).double(), np.random.default_rng(0)
     recipe = Recipe(solver, lr_mult={"weight": 2}, decay_mult={"weight": 3})
     stepper = Stepper(net, settle(Settings("data"), solver, 1, 1), recipe, torch.amp.GradScaler(enabled=False))

@@ -107,6 +107,9 @@ class SolverFile:
         for field in ("base_lr", "gamma", "momentum", "momentum2", "rms_decay", "delta", "weight_decay"):
             if getattr(spec, field) < 0 and (field, spec.lr_policy) != ("gamma", "sigmoid"):
                 raise CometError(f"{self.path}: {field} is negative. Give 0 or more.")
+        for field in ("momentum", "momentum2", "rms_decay"):
+            if getattr(spec, field) >= 1:
+                raise CometError(f"{self.path}: {field} is {getattr(spec, field):g}. Give a number below 1.")
         needed = {"step": "stepsize", "poly": "max_iter"}.get(spec.lr_policy)
         for field in filter(None, ("iter_size", needed)):
             if getattr(spec, field) < 1:
