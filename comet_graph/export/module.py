@@ -1,10 +1,7 @@
 """Builds the PyTorch module for a prepared graph, by running its generated source."""
 
-import hashlib
-import linecache
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import asdict, dataclass
 
 import onnx
 import onnx_ir as ir
@@ -16,7 +13,10 @@ from comet_graph.export.tensors import put_weights, to_torch, without_weights
 from comet_graph.ir.plan import Plan
 from comet_graph.passes.pipeline import make_plan
 from comet_graph.runtime.network import Network, networks_in
+from comet_graph.runtime.pickling import blank_model, model_class
 from comet_graph.settings import Settings
+
+_blank = blank_model  # as the first release's pickles call it
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,6 @@ class Origin:
 
     graph: bytes
     settings: Settings
-    source: str
 
 
 def build(prepared: ir.Model, settings: Settings, shared: Mapping[str, Tensor] | None = None) -> Network:
@@ -40,36 +39,20 @@ def instantiate(prepared: ir.Model, plan: Plan, shared: Mapping[str, Tensor]) ->
         for name, value in plan.model.graph.initializers.items()
         if not is_inline(value)
     }
-    net = _model_class(source)(tensors)
-    net.__dict__["_origin"] = Origin(without_weights(prepared), plan.settings, source)
+    net = model_class(source)(tensors)
+    # Plain data, since it is pickled.
+    net.__dict__["_origin"] = {"graph": without_weights(prepared), "settings": asdict(plan.settings)}
     return net
 
 
-def _model_class(source: str) -> Any:
-    name = f"<comet-graph model {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
-    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)  # for tracebacks
-    scope: dict[str, Any] = {"__name__": "comet_graph.generated"}
-    exec(compile(source, name, "exec"), scope)
-    model = scope["Model"]
-    # No import finds this class, so a pickled module carries its source.
-    model.__reduce__ = lambda self: (_blank, (source,), self.__getstate__())
-    return model
-
-
-def _blank(source: str) -> Network:
-    model = _model_class(source)
-    blank: Network = model.__new__(model)
-    return blank
-
-
 def origin_of(net: nn.Module) -> Origin:
-    origin: Origin | None = networks_in(net)[0].__dict__.get("_origin")
+    origin = networks_in(net)[0].__dict__.get("_origin")
     if origin is None:
         raise CometError(
             "A Model imported from model.py doesn't know its graph. Open the folder with comet_graph.load, "
             "and copy the weights over with load_state_dict."
         )
-    return origin
+    return Origin(origin["graph"], Settings(**origin["settings"]))
 
 
 def source_graph(net: nn.Module) -> ir.Model:

@@ -1,0 +1,95 @@
+"""Opens modules that release 776c015 pickled whole. Those pickles name its internal classes.
+
+Such objects are only ever read as bags of attributes, and turned into today's plain data. So any of the classes may
+move, change or go. One that keeps its name must not gain `__slots__`, a `__setstate__` or required tuple fields.
+"""
+
+import base64
+import importlib.util
+import sys
+import types
+from typing import Any
+
+# By module of comet_graph. None of these modules exists any longer.
+_REMOVED = {
+    "export.borrowed": ("Variant", "_Lookup"),
+    "importers.torch_call": ("Layout",),
+    "importers.torch_module": ("Sizes",),
+}
+_OF_THE_RUNTIME = {
+    "runtime.bounds.best_fit": ("Trials",),
+    "runtime.bounds.comet": ("CometRule",),
+    "runtime.bounds.findings": ("Findings", "Layer", "Term"),
+    "runtime.bounds.manager": ("Manager", "Moment"),
+    "runtime.bounds.noise": ("NoiseEstimate",),
+    "runtime.bounds.state": ("Bound",),
+}
+
+
+class Record:
+    """Stands in for an object, or a named tuple, whose class is gone."""
+
+    _items: tuple[Any, ...]
+
+    def __new__(cls, *items: Any) -> "Record":
+        record = super().__new__(cls)
+        record._items = items
+        return record
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._items[index]
+
+
+def supply_old_names() -> None:
+    """Lets `pickle` find every class that it may ask for after it has met a generated model."""
+    for path, names in (_REMOVED | _OF_THE_RUNTIME).items():
+        module = _module(f"comet_graph.{path}", may_exist=path not in _REMOVED)
+        for name in names:
+            vars(module).setdefault(name, Record)
+
+
+def _module(name: str, may_exist: bool) -> types.ModuleType:
+    if may_exist and name not in sys.modules and importlib.util.find_spec(name) is not None:
+        return importlib.import_module(name)
+    return sys.modules.setdefault(name, types.ModuleType(name))
+
+
+def network_state(old: dict[str, Any]) -> dict[str, Any]:
+    """The pickled attributes of a generated model, as `runtime.pickling` has them."""
+    state = old | {"_comet": compression_state(old["_comet"])}
+    if "_origin" in old:
+        origin = vars(old["_origin"])
+        state["_origin"] = {"graph": origin["graph"], "settings": dict(vars(origin["settings"]))}
+    return state
+
+
+def compression_state(manager: Any) -> dict[str, Any]:
+    """Version 1 of that format."""
+    own = vars(manager)
+    comet = vars(own["comet"])
+    bounds = {name: vars(bound) for name, bound in own["bounds"].items()}
+    return {
+        "version": 1,
+        "policy": own["policy"].name,
+        "seed": str(own["seed"]),
+        "forwards": own["forwards"],
+        "steps": own["steps"],
+        "bounds": {name: [bound["value"], bound["relative"], bound["below"]] for name, bound in bounds.items()},
+        "history": {name: [[m[0], m[1], m[3]] for m in moments] for name, moments in own["history"].items()},
+        "noise": _noise_state(vars(own["noise"])),
+        "comet": {key: comet[key] for key in ("steps", "next_step", "interval")}
+        | {"averages": {name: values.tolist() for name, values in comet["averages"].items()}},
+    }
+
+
+def _noise_state(noise: dict[str, Any]) -> dict[str, Any]:
+    state = {key: noise[key] for key in ("pending", "pairs", "retries", "next_step")}
+    state["shares"] = [[*term[:3], share] for term, share in noise["shares"].items()]
+    if noise["previous"] is not None:
+        found = vars(noise["previous"])
+        state["previous"] = {
+            "batch": found["batch"],
+            "errors": [[*term[:3], error] for term, error in found["errors"].items()],
+            "samples": {k: base64.b64encode(x.astype("<f4").tobytes()).decode() for k, x in found["samples"].items()},
+        }
+    return state

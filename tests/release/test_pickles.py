@@ -1,0 +1,96 @@
+"""Modules saved whole with `torch.save`, by the first release and by this one."""
+
+import io
+import pickle
+import types
+from pathlib import Path
+
+import pytest
+import torch
+from region_cases import loss_of, resnet
+
+import comet_graph
+from comet_graph import compatibility
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def opened(name):
+    return torch.load(FIXTURES / name, weights_only=False)
+
+
+def assert_same_bounds(net, released_state):
+    state = comet_graph.compression_state(net)
+    assert state["steps"] == released_state["steps"] == 3
+    assert {name: bound[:3] for name, bound in state["bounds"].items()} == released_state["bounds"]
+    comet_graph.restore_compression(net, released_state)
+    assert comet_graph.compression_state(net) == state
+
+
+def assert_trains_on(stored):
+    net, optimizer, x = stored["net"], stored["optimizer"], stored["x"]
+    assert net.training and net.note == "the user's own attribute"
+    with torch.no_grad():
+        torch.testing.assert_close(net.eval()(x), stored["y"], rtol=1e-4, atol=1e-5)
+    before = [weight.detach().clone() for weight in net.train().parameters()]
+    comet_graph.attach(net, optimizer)
+    for _ in range(2):
+        optimizer.zero_grad()
+        loss_of(net(x)).backward()
+        optimizer.step()
+    assert not any(torch.equal(*pair) for pair in zip(before, net.parameters(), strict=True))
+
+
+@pytest.mark.parametrize("name", ["rewritten", "rewritten_comet"])
+def test_a_released_rewritten_module_opens_whole(name, tmp_path):
+    stored = opened(f"pickles_v1/{name}.pt")
+    assert_same_bounds(stored["net"], stored["state"])
+    assert_trains_on(stored)
+    comet_graph.export_onnx(stored["net"], tmp_path / "trained.onnx")
+    torch.testing.assert_close(
+        comet_graph.rewrite(tmp_path / "trained.onnx").eval()(stored["x"]), stored["net"].eval()(stored["x"])
+    )
+
+
+def test_the_released_classes_are_not_needed():
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            return compatibility.Record if ".bounds." in module else super().find_class(module, name)
+
+    without = types.SimpleNamespace(__name__="without", Unpickler=Unpickler)
+    stored = torch.load(FIXTURES / "pickles_v1/rewritten.pt", pickle_module=without, weights_only=False)
+    assert_same_bounds(stored["net"], stored["state"])
+
+
+def names_of_ours_in(data):
+    found = set()
+
+    class Spy(pickle.Unpickler):
+        def find_class(self, module, name):
+            found.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    Spy(io.BytesIO(data)).load()
+    return {name for name in found if name.startswith("comet_graph")}
+
+
+def test_a_new_pickle_names_one_stable_function(tmp_path):
+    net = resnet().rewrite(tmp_path)
+    for seed in range(3):
+        loss_of(net(resnet().batch(seed))).backward()
+    list(net.modules())
+    data = pickle.dumps(net)
+    assert names_of_ours_in(data) == {"comet_graph.runtime.pickling.blank_model"}
+    assert comet_graph.compression_state(pickle.loads(data)) == comet_graph.compression_state(net)
+
+
+def test_a_version_2_pickle_opens():
+    stored = opened("pickles_v2/rewritten.pt")
+    assert_same_bounds(stored["net"], stored["state"])
+    assert_trains_on(stored)
+
+
+def test_a_newer_pickle_is_refused(tmp_path):
+    net = resnet().rewrite(tmp_path)
+    with pytest.raises(comet_graph.CometError, match=r"version 3.*Upgrade"):
+        net.__setstate__(net.__getstate__() | {"_pickle_version": 3})
