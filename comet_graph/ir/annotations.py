@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 KERNEL_DOMAIN = "comet.kernel"  # nodes that the runtime's regions execute; never saved
 DROP_PATH = ("comet", "DropPath")  # the domain and name of our own operator for stochastic depth
+STOP_GRADIENT = ("comet", "StopGradient")
 
 
 class Role(enum.StrEnum):

@@ -87,16 +87,22 @@ class GraphBuilder:
         self,
         op_type: str,
         name: str,
-        inputs: Sequence[ir.Value],
+        inputs: Sequence[ir.Value | None],
         shape: Sequence[int] | None = None,
         **attributes: Any,
     ) -> ir.Value:
         """Add a node with one output, whose shape is its first input's unless given."""
+        assert inputs[0] is not None
         shape = self.shape(inputs[0]) if shape is None else shape
         return self.node_with_outputs(op_type, name, inputs, [shape], **attributes)[0]
 
     def node_with_outputs(
-        self, op_type: str, name: str, inputs: Sequence[ir.Value], shapes: Sequence[Sequence[int]], **attributes: Any
+        self,
+        op_type: str,
+        name: str,
+        inputs: Sequence[ir.Value | None],
+        shapes: Sequence[Sequence[int]],
+        **attributes: Any,
     ) -> list[ir.Value]:
         outputs = [self._value(name, shape) for shape in shapes]
         domain, _, op_type = op_type.rpartition("::")
@@ -109,11 +115,12 @@ class GraphBuilder:
 
     def drop_path(self, name: str, x: ir.Value, ratio: float) -> ir.Value:
         """Stochastic depth: drops whole samples in training, and is the identity in inference."""
-        if "comet" not in self.graph.opset_imports:
-            self.graph.opset_imports["comet"] = 1
-            function = _drop_path_function()
-            self.model.functions[function.identifier()] = function
+        define_drop_path(self.model)
         return self.node("comet::DropPath", name, [x], ratio=ratio, rescale=1)
+
+    def stop_gradient(self, name: str, x: ir.Value) -> ir.Value:
+        _define_identity(self.model, annotations.STOP_GRADIENT, [])
+        return self.node("comet::StopGradient", name, [x])
 
     def output(self, value: ir.Value) -> None:
         self._declare(value)
@@ -129,9 +136,19 @@ class GraphBuilder:
         value.shape = ir.Shape([_dimension(size) for size in self.shape(value)])
 
 
-def _drop_path_function() -> ir.Function:
-    x = ir.Value(name="x")
-    identity = ir.node("Identity", [x], outputs=[ir.Value(name="y")])
-    body = ir.Graph([x], identity.outputs, nodes=[identity], opset_imports={"": OPSET})
+def define_drop_path(model: ir.Model) -> None:
     attributes = [ir.Attr("ratio", ir.AttributeType.FLOAT, None), ir.Attr("rescale", ir.AttributeType.INT, None)]
-    return ir.Function("comet", "DropPath", graph=body, attributes=attributes)
+    _define_identity(model, annotations.DROP_PATH, attributes)
+
+
+def _define_identity(model: ir.Model, operator: tuple[str, str], attributes: Sequence[ir.Attr]) -> None:
+    """Our own operators only act in training, so to other runtimes each is a function that does nothing."""
+    if (*operator, "") in model.functions:
+        return
+    x, y = ir.Value(name="x"), ir.Value(name="y")
+    body = ir.Graph(
+        [x], [y], nodes=[ir.node("Identity", [x], outputs=[y])], opset_imports={"": model.opset_imports[""]}
+    )
+    function = ir.Function(*operator, graph=body, attributes=attributes)
+    model.functions[function.identifier()] = function
+    model.opset_imports[operator[0]] = 1

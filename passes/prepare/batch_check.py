@@ -17,7 +17,7 @@ _ROW_BY_ROW = frozenset(
     {"Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization", "InstanceNormalization", "LRN", "Dropout"}
     | {"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "ReduceMax", "ReduceSum"}
     | {"Relu", "LeakyRelu", "PRelu", "Elu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Gelu", "Erf"}
-    | {"Add", "Sub", "Mul", "Div", "Sum", "Pow", "Sqrt", "Exp", "Cast", "Identity", "DropPath"}
+    | {"Add", "Sub", "Mul", "Div", "Sum", "Pow", "Sqrt", "Exp", "Cast", "Identity", "DropPath", "StopGradient"}
     | {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Concat"}
 )
 _ALONG_AN_AXIS = frozenset({"Softmax", "LogSoftmax", "LayerNormalization", "Split"})

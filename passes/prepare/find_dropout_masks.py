@@ -6,9 +6,9 @@ Left as they are, they would stay random in eval(), and a batch would share one 
 import numpy as np
 import onnx_ir as ir
 
-from comet_graph.ir.annotations import DROP_PATH
+from comet_graph.ir.builder import define_drop_path
 from comet_graph.ir.editing import Before, replace
-from comet_graph.ir.queries import made_by, nodes_of, operand, opset
+from comet_graph.ir.queries import made_by, nodes_of, operand
 from comet_graph.passes.analysis.tracing import Trace
 
 _UNIFORM = ("RandomUniform", "RandomUniformLike")
@@ -37,7 +37,7 @@ def _rewrite(model: ir.Model, node: ir.Node, x: ir.Value, mask: ir.Value, trace:
     sizes = (1,) * (whole.dim() - part.dim()) + tuple(part.shape)
     new = Before(node)
     if sizes == (*whole.shape[:1], *[1] * (whole.dim() - 1)):
-        _define_drop_path(model)
+        define_drop_path(model)
         y = new.op("DropPath", x, domain="comet", ratio=float(ratio), rescale=int(rescale))
     elif not rescale:
         return False
@@ -91,15 +91,3 @@ def _keep_probability(bits: ir.Value, trace: Trace) -> float | None:
             if _is_unit_uniform(operand(total, side)):
                 keep = _number(total.inputs[1 - side], trace)
     return keep if keep is not None and 0 < keep <= 1 else None
-
-
-def _define_drop_path(model: ir.Model) -> None:
-    if (*DROP_PATH, "") in model.functions:
-        return
-    x, y = ir.Value(name="x"), ir.Value(name="y")
-    nodes = [ir.node("Identity", [x], outputs=[y])]
-    body = ir.Graph([x], [y], nodes=nodes, opset_imports={"": opset(model.graph)})
-    attributes = [ir.Attr("ratio", ir.AttributeType.FLOAT, None), ir.Attr("rescale", ir.AttributeType.INT, None)]
-    function = ir.Function(*DROP_PATH, graph=body, attributes=attributes)
-    model.functions[function.identifier()] = function
-    model.opset_imports["comet"] = 1

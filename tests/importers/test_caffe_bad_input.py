@@ -110,10 +110,10 @@ def test_a_broken_net_is_refused_with_its_place(content, message, tmp_path):
 
 def test_all_unsupported_types_come_first(tmp_path):
     text = layer("Data", "data", "", "data_param { fork_field: 1 }")
-    text += layer("Permute", "a", fields="permute_param { order: 1 }")
+    text += layer("Reorg", "a", fields="reorg_param { stride: 2 }")
     text += 'layers { name: "b" type: ROI_POOLING bottom: "a" top: "b" }\n'
     text += layer("DetectionEvaluate", "c", "b", "include { phase: TEST }")
-    with pytest.raises(CometError, match=r"(?s)Permute: .*line 2.*ROI_POOLING: .*line 3.*DetectionEvaluate"):
+    with pytest.raises(CometError, match=r"(?s)Reorg: .*line 2.*ROI_POOLING: .*line 3.*DetectionEvaluate"):
         read_text(tmp_path, text)
 
 

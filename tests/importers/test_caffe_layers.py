@@ -36,6 +36,46 @@ FORMULAS = [
         + layer("Axpy", "out", "gate data y"),
         X.amax((2, 3), keepdim=True) * X + X.tanh(),
     ),
+    (layer("Power", "large", fields="power_param { scale: 5 }") + layer("ReLU6", "out", "large"), F.relu6(5 * X)),
+    (layer("Permute", "out", fields="permute_param { order: [0, 2, 3, 1] }"), X.permute(0, 2, 3, 1)),
+    (layer("Permute", "out", fields="permute_param { order: 2 }"), X.permute(2, 0, 1, 3)),
+    (layer("Normalize", "out"), F.normalize(X.flatten(1)).view_as(X)),
+    (
+        layer("Normalize", "out", fields="norm_param { across_spatial: false eps: 2 scale_filler { value: 20 } }"),
+        20 * X / (X.square().sum(1, keepdim=True) + 2).sqrt(),
+    ),
+    *[
+        (
+            layer(kind, "out", fields="convolution_param { num_output: 6 kernel_size: 2 weight_filler { value: 1 } }"),
+            4 * F.avg_pool2d(X, 2, 1),
+        )
+        for kind in ("DepthwiseConvolution", "ConvolutionDepthwise")
+    ],
+    *[
+        (
+            layer("Interp", "out", fields=f"interp_param {{ {fields} }}"),
+            F.interpolate(x, size, mode="bilinear", align_corners=True),
+        )
+        for fields, x, size in [
+            ("zoom_factor: 4", X, 21),
+            ("shrink_factor: 2", X, 3),
+            ("shrink_factor: 2 zoom_factor: 3", X, 7),
+            ("height: 12 width: 1", X, (12, 1)),
+            ("zoom_factor: 2 pad_beg: -1 pad_end: -2", X[..., 1:4, 1:4], 5),
+        ]
+    ],
+    (
+        layer("Pooling", "small", fields="pooling_param { kernel_size: 2 stride: 2 }")
+        + layer("Interp", "out", "small data"),
+        F.interpolate(F.max_pool2d(X, 2), 6, mode="bilinear", align_corners=True),
+    ),
+    (layer("Upsample", "out", fields="upsample_param { scale: 3 }"), F.interpolate(X, 18)),
+    (layer("Upsample", "out", fields="upsample_param { stride: 2 scale: 0.5 }"), F.interpolate(X, 12) / 2),
+    (
+        layer("Pooling", "small", fields='top: "mask" pooling_param { kernel_size: 2 stride: 2 }')
+        + layer("Upsample", "out", "small mask"),
+        F.max_unpool2d(*F.max_pool2d(X, 2, return_indices=True), 2),
+    ),
 ]
 
 
@@ -87,12 +127,13 @@ def test_rules_match_caffe(file):
 def test_newer_layers_match_their_formulas(layers, expected, tmp_path):
     [y] = run(read_text(tmp_path, source([1, 6, 6, 6]) + layers), X.numpy())
     np.testing.assert_allclose(y, expected, atol=1e-5)
+    check_module(comet_graph.rewrite(tmp_path / "net.prototxt"), {"data": X.numpy(), "out": expected})
 
 
 def test_every_layer_type_has_a_case():
     rules = [(DATA / "caffe-rules" / file).read_text() for file in RULES]
     texts = [text for text, _ in [*NETS.values(), *FORMULAS]] + rules
-    assert set(LAYER_TYPES) <= set(re.findall(r'type: "(\w+)"', "".join(texts)))
+    assert set(LAYER_TYPES) - {"PriorBox"} <= set(re.findall(r'type: "(\w+)"', "".join(texts)))  # see test_caffe_forks
 
 
 def test_the_table_in_the_docs_is_current():

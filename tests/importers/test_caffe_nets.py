@@ -235,12 +235,6 @@ def test_a_fixed_deconvolution_interpolates(settings, tmp_path):
     assert any("bilinearly" in str(warning.message) for warning in caught) == (not settings)
 
 
-def test_an_ignored_propagate_down_is_reported_only_where_it_matters(tmp_path):
-    stop = "propagate_down: false"
-    with pytest.warns(CometWarning, match="propagate_down.*: second.$"):
-        read_text(tmp_path, source([1, 4]) + linear("first", fields=stop) + linear("second", "first", fields=stop))
-
-
 def test_a_training_net_and_its_solver_give_the_stored_recipe():
     model = caffe.read(TRAINING / "solver.prototxt", input_shapes={"data": (1, 1, 8, 8), "label": (1,)})
     assert (names(model.graph.inputs), names(model.graph.outputs)) == (["data"], ["early", "logits", "penalty"])

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from comet_graph.errors import CometError
 from comet_graph.importers.caffe import fillers, schema
+from comet_graph.importers.caffe.alignment import Axis
 from comet_graph.importers.caffe.net import Layer
 from comet_graph.importers.caffe.schema import Message
 from comet_graph.importers.caffe.weights import Weights, param_spec
@@ -46,6 +47,7 @@ class Conversion:
     recipe: Recipe = field(default_factory=Recipe)
     notes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # each warning's layers
     shared: dict[str, ir.Value] = field(default_factory=dict)
+    alignments: dict[ir.Value, list[Axis]] = field(default_factory=dict)  # by spatial axis, where they are known
     weight_count: int = 0
     freed_a_batch: bool = False
 
@@ -69,6 +71,15 @@ class Step:
 
     def shape(self, value: ir.Value | None = None) -> Shape:
         return self.conversion.graph.shape(self.x if value is None else value)
+
+    def alignment(self, value: ir.Value) -> list[Axis]:
+        return self.conversion.alignments.get(value, [])
+
+    def align(self, y: ir.Value, move: Callable[..., Axis], settings: Iterable[Sequence[int]]) -> ir.Value:
+        """Record how the layer moves each spatial axis of its first bottom."""
+        axes = zip(self.alignment(self.x), settings, strict=False)
+        self.conversion.alignments[y] = [move(axis, *numbers) for axis, numbers in axes]
+        return y
 
     def misfit(self, text: str) -> ShapeError:
         return ShapeError(self.layer, text)
@@ -97,7 +108,9 @@ class Step:
         if self.conversion.freed_a_batch:
             self.fixed(sizes)
 
-    def node(self, op_type: str, inputs: Sequence[ir.Value], shape: Shape | None = None, **attributes: Any) -> ir.Value:
+    def node(
+        self, op_type: str, inputs: Sequence[ir.Value | None], shape: Shape | None = None, **attributes: Any
+    ) -> ir.Value:
         if shape is not None:
             self.check_size(shape)
         return self.conversion.graph.node(op_type, f"{self.layer.name}.{op_type}", inputs, shape, **attributes)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from comet_graph.importers.caffe import data, losses
+from comet_graph.importers.caffe import data, losses, stops
+from comet_graph.importers.caffe.alignment import Axis
 from comet_graph.importers.caffe.conversion import Conversion, ShapeError, Step
 from comet_graph.importers.caffe.layers import LAYER_TYPES, normalization, shapes
 from comet_graph.importers.caffe.net import Layer
@@ -15,15 +16,13 @@ from comet_graph.ir.builder import BATCH, GraphBuilder, Shape
 
 PRODUCER = "comet-graph caffe"
 
-_NOT_STOPPED = "propagate_down: false is not supported, so gradients do flow through these layers"
-
 
 @dataclass
 class Job:
     name: str
     wiring: Wiring
     inputs: dict[Write, Shape]  # those that the outputs need
-    outputs: list[Write]
+    outputs: list[losses.Output]
     weights: Weights
     reinit: bool
     is_for_training: bool
@@ -52,32 +51,45 @@ class _Converter:
         self.job, self.wiring = job, job.wiring
         self.graph = GraphBuilder(job.name, PRODUCER)
         self.conversion = Conversion(self.graph, job.weights, job.reinit, job.is_for_training, file_batches)
-        self.needed = self.wiring.needed(job.outputs)
+        self.needed = self.wiring.needed(output.write for output in job.outputs)
         self.values: dict[Write, ir.Value] = {}
         self.names: dict[Write, str] = {}
-        self.learned: set[Write] = set()  # blobs that depend on weights
 
     def run(self) -> Conversion:
         for write, shape in self.job.inputs.items():
             Step(self.conversion, write.layer, []).check_size(shape)
             self.values[write] = self.graph.input(write.name, (BATCH, *shape[1:]) if self._is_batch(shape) else shape)
+            self.conversion.alignments[self.values[write]] = [Axis()] * (len(shape) - 2)
         # Blobs claim their names before any parameter or node can.
         for tops in self.wiring.tops.values():
             self.names |= {write: self.graph.unique(write.name) for write in tops if write not in self.values}
         for layer in self.wiring.layers:
             if any(write in self.needed and write not in self.values for write in self.wiring.tops[layer]):
                 self._convert_layer(layer)
-        for write in self.job.outputs:
-            self.graph.output(self.values[write])
+        for output in self.job.outputs:
+            self.graph.output(self.values[output.write] if output.flows else self._stopped_output(output.write))
+        stops.freeze_what_is_cut_off(self.graph.graph)
         return self.conversion
+
+    def _stopped_output(self, write: Write) -> ir.Value:
+        """It has the blob's name, unless the blob is an output with a gradient as well."""
+        value = self.values[write]
+        stopped = self.graph.stop_gradient(f"{value.name}.StopGradient", value)
+        if losses.Output(write, True) not in self.job.outputs:
+            value.name, stopped.name = stopped.name, value.name
+        return stopped
 
     def _is_batch(self, shape: Shape) -> bool:
         return bool(shape) and shape[0] in self.conversion.file_batches
 
     def _convert_layer(self, layer: Layer) -> None:
-        bottoms = self.wiring.bottoms[layer]
-        step = Step(self.conversion, layer, [self.values[write] for write in bottoms], self._absorbed_scale(layer))
-        weights_before = self.conversion.weight_count
+        bottoms = [self.values[write] for write in self.wiring.bottoms[layer]]
+        for index, flows in enumerate(stops.flows(layer)):
+            if not flows:
+                alignment = self.conversion.alignments.get(bottoms[index], [])
+                bottoms[index] = self.graph.stop_gradient(f"{layer.name}.StopGradient", bottoms[index])
+                self.conversion.alignments[bottoms[index]] = alignment
+        step = Step(self.conversion, layer, bottoms, self._absorbed_scale(layer))
         results = self._constants(step) if data.is_constant(layer) else _apply(step)
         tops = self.wiring.tops[step.scale or layer]
         for write in tops[len(results) :]:
@@ -88,19 +100,16 @@ class _Converter:
                 value = step.node("Identity", [value])
             value.name = self.names[write]
             self.values[write] = value
-
-        if self.conversion.weight_count > weights_before or not self.learned.isdisjoint(bottoms):
-            self.learned.update(tops)
-        stopped = [write for write, flows in zip(bottoms, layer.spec.propagate_down, strict=False) if not flows]
-        if not self.learned.isdisjoint(stopped):
-            step.note(_NOT_STOPPED)
+            if bottoms and step.shape(value)[2:] == step.shape()[2:]:
+                self.conversion.alignments.setdefault(value, step.alignment(step.x))
 
     def _absorbed_scale(self, layer: Layer) -> Layer | None:
         if layer.type != "BatchNorm" or len(self.wiring.tops[layer]) != 1:
             return None
         [top] = self.wiring.tops[layer]
         readers = [reader for reader in top.readers if not self.needed.isdisjoint(self.wiring.tops[reader])]
-        if top not in self.job.outputs and len(readers) == 1 and normalization.can_absorb(readers[0]):
+        is_output = any(output.write is top for output in self.job.outputs)
+        if not is_output and len(readers) == 1 and normalization.can_absorb(readers[0]):
             return readers[0]
         return None
 

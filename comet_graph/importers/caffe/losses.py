@@ -1,11 +1,11 @@
 """Loss layers stay out of the graph: the blobs they read become its outputs, and they go into the recipe."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from comet_graph import recipe
-from comet_graph.importers.caffe import caffemodel, files, schema
+from comet_graph.importers.caffe import caffemodel, files, schema, stops
 from comet_graph.importers.caffe.net import Layer
 from comet_graph.importers.caffe.wiring import Wiring, Write
 
@@ -26,6 +26,15 @@ class Term(NamedTuple):
     layer: Layer
     weight: float
     reads: list[Write]
+
+    def outputs(self) -> list["Output"]:
+        flows = stops.flows(self.layer) if self.layer.type in LOSS_LAYERS else [True]
+        return list(map(Output, self.reads, flows))
+
+
+class Output(NamedTuple):
+    write: Write
+    flows: bool  # False for a blob that a loss reads with `propagate_down: false`
 
 
 def terms(wiring: Wiring) -> list[Term]:
@@ -58,13 +67,20 @@ def default_outputs(wiring: Wiring, inputs: Collection[Write]) -> list[Write]:
     return [write for write in dict.fromkeys(outputs) if write not in inputs]
 
 
-def describe(term: Term, names: dict[Write, str], inputs: Collection[Write]) -> recipe.Loss:
+def graph_outputs(chosen: Sequence[Write], kept: Sequence[Term]) -> list[Output]:
+    """The chosen blobs in order. One that only some of its losses stop comes again at the end, stopped."""
+    read = {output for term in kept for output in term.outputs()}
+    first = [Output(write, Output(write, True) in read or Output(write, False) not in read) for write in chosen]
+    return first + [Output(write, False) for write, flows in first if flows and Output(write, False) in read]
+
+
+def describe(term: Term, names: dict[Output, str], inputs: Collection[Write]) -> recipe.Loss:
     spec = term.layer.spec
     loss = recipe.Loss(
         name=term.layer.name,
         type=term.layer.type if term.layer.type in LOSS_LAYERS else "Sum",
         weight=term.weight,
-        bottoms=[write.blob if write in inputs else names[write] for write in term.reads],
+        bottoms=[read.write.blob if read.write in inputs else names[read] for read in term.outputs()],
         labels=[write.blob for write in term.reads if write in inputs],
         axis=spec.softmax_param.axis,
         ignore_label=spec.loss_param.ignore_label if spec.loss_param.HasField("ignore_label") else None,

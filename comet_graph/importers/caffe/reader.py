@@ -50,11 +50,12 @@ def read(
     trained = Weights(paths, wiring.layers)
     _check_weights_belong(net, trained)
     is_for_training = bool(solver_file or losses.terms(wiring))
-    conversion = convert.convert(convert.Job(net.name, wiring, shapes, chosen, trained, reinit, is_for_training))
+    terms = [term for term in losses.terms(wiring) if all(w in chosen or w in supplied for w in term.reads)]
+    ends = losses.graph_outputs(chosen, terms)
+    conversion = convert.convert(convert.Job(net.name, wiring, shapes, ends, trained, reinit, is_for_training))
 
     model = conversion.graph.model
-    names = {write: str(value.name) for write, value in zip(chosen, model.graph.outputs, strict=True)}
-    terms = [term for term in losses.terms(wiring) if all(w in names or w in supplied for w in term.reads)]
+    names = {end: str(value.name) for end, value in zip(ends, model.graph.outputs, strict=True)}
     conversion.recipe.losses = [losses.describe(term, names, supplied) for term in terms]
     conversion.recipe.solver = settings
     conversion.recipe.train = data.feed(wiring.layers)

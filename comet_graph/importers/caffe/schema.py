@@ -19,6 +19,7 @@ V1_TYPES = {
     "CONCAT": "Concat",
     "CONTRASTIVE_LOSS": "ContrastiveLoss",
     "CONVOLUTION": "Convolution",
+    "CROP": "Crop",
     "DATA": "Data",
     "DECONVOLUTION": "Deconvolution",
     "DROPOUT": "Dropout",
@@ -106,6 +107,7 @@ _SETTINGS = {
         "filler: weight_filler bias_filler",
     ],
     "input_param": ["shape[]: shape"],
+    "interp_param": ["int: height width zoom_factor=1 shrink_factor=1 pad_beg pad_end"],
     "log_param": [_AFFINE],
     "loss_param": ["int: ignore_label", "FULL|VALID|BATCH_SIZE|NONE: normalization=VALID", "bool: normalize"],
     "lrn_param": [
@@ -116,7 +118,9 @@ _SETTINGS = {
     ],
     "memory_data_param": ["uint: batch_size channels height width"],
     "mvn_param": ["bool: normalize_variance=true across_channels", "float: eps=1e-9"],
+    "norm_param": ["bool: across_spatial=true channel_shared=true", "float: eps=1e-10", "filler: scale_filler"],
     "parameter_param": ["shape: shape"],
+    "permute_param": ["uint[]: order"],
     "pooling_param": [
         "MAX|AVE|STOCHASTIC: pool",
         "uint: kernel_size kernel_h kernel_w stride stride_h stride_w pad pad_h pad_w",
@@ -126,7 +130,14 @@ _SETTINGS = {
     ],
     "power_param": ["float: power=1 scale=1 shift"],
     "prelu_param": ["filler: filler", "bool: channel_shared"],
+    "prior_box_param": [
+        "float[]: min_size max_size aspect_ratio variance",
+        "bool: flip=true clip",
+        "uint: img_size img_h img_w",
+        "float: step step_h step_w offset=0.5",
+    ],
     "reduction_param": ["_|SUM|ASUM|SUMSQ|MEAN: operation=SUM", "int: axis", "float: coeff=1"],
+    "relu6_param": ["float: negative_slope", _ENGINE],
     "relu_param": ["float: negative_slope", _ENGINE],
     "reshape_param": ["shape: shape", "int: axis num_axes=-1"],
     "scale_param": ["int: axis=1 num_axes=1", "bool: bias_term", "filler: filler bias_filler"],
@@ -140,6 +151,11 @@ _SETTINGS = {
     "threshold_param": ["float: threshold"],
     "tile_param": ["int: axis=1 tiles"],
     "transform_param": ["float[]: mean_value", "bool: force_color force_gray", *_OLD_TRANSFORM],
+    "upsample_param": [
+        "float: scale=2",
+        "uint: scale_h scale_w upsample_h upsample_w stride=2 stride_h stride_w",
+        "bool: pad_out_h pad_out_w",
+    ],
     "window_data_param": [
         "text: source root_folder crop_mode",
         "uint: batch_size context_pad",

@@ -8,19 +8,19 @@ import onnx.inliner
 
 from comet_graph.errors import CometError
 from comet_graph.importers.onnx.structure import check_limits, check_structure, walk
-from comet_graph.ir.annotations import DROP_PATH
+from comet_graph.ir.annotations import DROP_PATH, STOP_GRADIENT
 
 Key = tuple[str, str, str]
 
 
 def inline_functions(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """Only our own DropPath stays a function: its body is an identity, but it means more in train()."""
+    """Only our own operators stay functions: their bodies are identities, but they mean more in training."""
     if not proto.functions:
         return proto
     _check_expansion(proto)
     for function in proto.functions:
         _align_opsets(function, proto)
-    proto = onnx.inliner.inline_selected_functions(proto, [DROP_PATH], exclude=True)
+    proto = onnx.inliner.inline_selected_functions(proto, [DROP_PATH, STOP_GRADIENT], exclude=True)
     check_structure(proto)
     return proto
 

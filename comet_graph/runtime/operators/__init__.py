@@ -14,6 +14,7 @@ from comet_graph.runtime.operators import (  # noqa: F401 (importing a family re
     attention,
     convolution,
     creation,
+    gradients,
     indexing,
     layout,
     logic,

@@ -20,6 +20,12 @@ def relu(step: Step) -> ir.Value:
     return step.node("LeakyRelu", [step.x], alpha=slope) if slope else step.node("Relu", [step.x])
 
 
+def relu6(step: Step) -> ir.Value:
+    if step.spec.relu6_param.negative_slope or step.spec.relu_param.negative_slope:
+        raise step.layer.error("forks of Caffe differ on whether ReLU6 obeys negative_slope. Write a ReLU and a Clip.")
+    return step.node("Clip", [step.x, step.floats(0), step.floats(6)])
+
+
 def elu(step: Step) -> ir.Value:
     return step.node("Elu", [step.x], alpha=step.spec.elu_param.alpha)
 

@@ -22,7 +22,8 @@ def can_absorb(layer: Layer) -> bool:
     """Whether a BatchNorm before this layer can take it as its own weight and bias."""
     settings = layer.spec.scale_param
     is_per_channel = settings.axis == 1 and settings.num_axes == 1
-    return layer.type == "Scale" and len(layer.spec.bottom) == len(layer.spec.top) == 1 and is_per_channel
+    is_plain = len(layer.spec.bottom) == len(layer.spec.top) == 1 and all(layer.spec.propagate_down)
+    return layer.type == "Scale" and is_plain and is_per_channel
 
 
 def batch_norm(step: Step) -> ir.Value:

@@ -5,6 +5,7 @@ import math
 import onnx_ir as ir
 
 from comet_graph.importers.caffe import schema
+from comet_graph.importers.caffe.alignment import Axis
 from comet_graph.importers.caffe.conversion import Step
 from comet_graph.importers.caffe.layers.windows import Window, pooling_window, spatial_sizes
 from comet_graph.importers.caffe.schema import Message
@@ -13,12 +14,26 @@ from comet_graph.ir.builder import describe, window_count
 _MAX_PYRAMID_HEIGHT = 16
 
 
-def pooling(step: Step) -> ir.Value:
+def pooling(step: Step) -> list[ir.Value]:
     settings = step.spec.pooling_param
+    average = _is_average(step, settings)
     if settings.global_pooling:
-        return _global_pool(step, _is_average(step, settings))
-    round_up = settings.ceil_mode and schema.choice(settings, "round_mode") == "CEIL"
-    return _pool(step, pooling_window(step), _is_average(step, settings), round_up)
+        y = _global_pool(step, average)
+    else:
+        window, round_up = pooling_window(step), settings.ceil_mode and schema.choice(settings, "round_mode") == "CEIL"
+        y = step.align(_pool(step, window, average, round_up), Axis.through_window, window.axes())
+    return [y] if average or len(step.spec.top) < 2 else [y, _mask(step, y)]
+
+
+def _mask(step: Step, y: ir.Value) -> ir.Value:
+    """Where each maximum lies. Caffe counts within one plane, and ONNX within the whole blob."""
+    node = y.producer()
+    assert node is not None
+    node.resize_outputs(2)
+    indices = node.outputs[1]
+    indices.name = step.conversion.graph.unique(f"{step.layer.name}.places")
+    places = step.node("Mod", [indices, step.integers(math.prod(step.shape()[2:]))], step.shape(y))
+    return step.node("Cast", [places], to=ir.DataType.FLOAT.value)
 
 
 def spatial_pyramid(step: Step) -> ir.Value:

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from comet_graph.importers.caffe import schema
+from comet_graph.importers.caffe.alignment import Axis, aligning_offsets
 from comet_graph.importers.caffe.conversion import Step
 from comet_graph.ir.builder import BATCH, Shape, describe, is_free
 
@@ -108,7 +109,8 @@ def crop(step: Step) -> ir.Value:
     settings, shape, reference = step.spec.crop_param, step.shape(), step.shape(step.bottoms[1])
     first = step.axis(settings.axis)
     axes = range(first, len(shape))
-    offsets = list(settings.offset) or [0]
+    aligned = None if step.spec.HasField("crop_param") else aligning_offsets(*map(step.alignment, step.bottoms))
+    offsets = list(settings.offset) or _unstated_offsets(step, aligned)
     offsets *= len(axes) if len(offsets) == 1 else 1
     if len(offsets) != len(axes):
         raise step.layer.error(f"give one offset, or one for each of the {len(axes)} axes that it crops.")
@@ -119,11 +121,32 @@ def crop(step: Step) -> ir.Value:
             "Check the offsets and the input shape."
         )
     cuts = [(offsets[i], ends[i], axis) for i, axis in enumerate(axes) if reference[axis] != shape[axis]]
-    if not cuts:
-        return step.x
     step.fixed([shape[axis] for _, _, axis in cuts])
     bounds = [step.integers(column) for column in zip(*cuts, strict=True)]
-    return step.node("Slice", [step.x, *bounds], shape[:first] + reference[first:])
+    y = step.node("Slice" if cuts else "Identity", [step.x, *bounds], shape[:first] + reference[first:])
+    return step.align(y, Axis.cropped, zip(aligned or ([0] * first + offsets)[2:]))
+
+
+def _unstated_offsets(step: Step, aligned: list[int] | None) -> list[int]:
+    if step.layer.block.field == "layers":  # only the forks have a Crop in the old format
+        if aligned is None:
+            raise step.layer.error("its bottoms cannot be lined up. Give it a crop_param with an offset.")
+        return aligned
+    if aligned and any(aligned):
+        fields = " ".join(f"offset: {offset}" for offset in (aligned[:1] if len(set(aligned)) == 1 else aligned))
+        step.note(
+            "A Crop with no parameters starts at 0, as in Caffe 1.0, but the FCN and HED forks align it. If the net "
+            f"was made for those, its output is shifted until you add `crop_param {{ {fields} }}` to"
+        )
+    return [0]
+
+
+def permute(step: Step) -> ir.Value:
+    order, shape = list(step.spec.permute_param.order), step.shape()
+    if len(set(order)) < len(order) or max(order, default=0) >= len(shape):
+        raise step.misfit(f"order is {order[:32]}. Name axes of {describe(shape)}, each at most once.")
+    order += [axis for axis in range(len(shape)) if axis not in order]
+    return step.node("Transpose", [step.x], tuple(shape[axis] for axis in order), perm=order)
 
 
 def shuffle_channel(step: Step) -> ir.Value:

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from comet_graph.importers.caffe import fillers
+from comet_graph.importers.caffe.alignment import Axis
 from comet_graph.importers.caffe.conversion import Step
 from comet_graph.importers.caffe.layers.windows import Window, convolution_window
 from comet_graph.importers.caffe.schema import Message
@@ -100,6 +101,23 @@ def prelu(step: Step) -> ir.Value:
     return step.node("PRelu", [step.x, _aligned(step, slope, axis)])
 
 
+def normalize(step: Step) -> ir.Value:
+    settings, x, shape = step.spec.norm_param, step.x, step.shape()
+    if settings.eps < 0:
+        raise step.layer.error(f"eps is {settings.eps}. Give 0 or more.")
+    axes = range(step.axis(1), len(shape) if settings.across_spatial else 2)
+    step.fixed([shape[axis] for axis in axes])
+    reduced = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+    # A mean, unlike a sum, is a region kernel.
+    mean = step.node("ReduceMean", [step.node("Mul", [x, x]), step.integers(axes)], reduced)
+    squares = step.affine(mean, math.prod(shape[axis] for axis in axes), settings.eps)
+    unit = step.node("Mul", [x, step.node("Pow", [squares, step.floats(-0.5)])])
+    sizes = (1,) if settings.channel_shared else shape[1:2]
+    step.expect_arrays(1)
+    factor = step.parameter(0, "weight", sizes, step.filler(settings, "scale_filler", sizes, default=1))
+    return step.node("Mul", [unit, _aligned(step, factor, 1)])
+
+
 def scale(step: Step) -> ir.Value:
     settings = step.spec.scale_param
     is_learned = len(step.bottoms) == 1
@@ -155,7 +173,8 @@ def _num_output(step: Step, settings: Message) -> int:
 
 def _groups(step: Step) -> int:
     settings, channels = step.spec.convolution_param, step.shape()[1]
-    outputs, groups = _num_output(step, settings), settings.group
+    is_implied = "Depthwise" in step.layer.type and not settings.HasField("group")
+    outputs, groups = _num_output(step, settings), channels if is_implied else settings.group
     if not groups or channels % groups or outputs % groups:
         raise step.misfit(f"group is {groups}. It must divide both the {channels} channels in and the {outputs} out.")
     return groups
@@ -184,7 +203,9 @@ def _each_bottom(step: Step, op_type: str, weight: ir.Value, window: Window, sha
         raise step.misfit("its bottoms differ in shape. Give each its own layer, with a shared param name.")
     settings = step.spec.convolution_param
     tensors = [weight, *_bias(step, settings)]
-    return [step.node(op_type, [x, *tensors], shape, group=settings.group, **window.attributes()) for x in step.bottoms]
+    tops = [step.node(op_type, [x, *tensors], shape, group=_groups(step), **window.attributes()) for x in step.bottoms]
+    step.align(tops[0], Axis.through_window if op_type == "Conv" else Axis.through_transposed, window.axes())
+    return tops
 
 
 def _interpolation(step: Step, shape: Shape) -> np.ndarray:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import onnx_ir as ir
+
 from comet_graph.importers.caffe.conversion import Step
 from comet_graph.importers.caffe.schema import Message
 from comet_graph.ir.builder import describe
@@ -37,6 +39,14 @@ def spatial_sizes(step: Step) -> list[int]:
             f"its bottom has shape {describe(shape)}, but it needs a batch, channels and 1 to 3 more axes. "
             "Check the input shape, or add a Reshape."
         )
+    step.fixed(shape[1:])
+    return list(shape[2:])
+
+
+def image_sizes(step: Step, value: ir.Value | None = None) -> list[int]:
+    shape = step.shape(value)
+    if len(shape) != 4:
+        raise step.misfit(f"it has a bottom of shape {describe(shape)}, but needs four axes. Add a Reshape.")
     step.fixed(shape[1:])
     return list(shape[2:])
 

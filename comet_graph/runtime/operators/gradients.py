@@ -1,0 +1,10 @@
+"""Operators that only matter to backward."""
+
+from torch import Tensor
+
+from comet_graph.runtime.operators.registry import operator
+
+
+@operator(view=True, domain="comet")
+def StopGradient(x: Tensor) -> Tensor:
+    return x.detach()
