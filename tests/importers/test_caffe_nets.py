@@ -239,15 +239,17 @@ def test_a_training_net_and_its_solver_give_the_stored_recipe():
     model = caffe.read(TRAINING / "solver.prototxt", input_shapes={"data": (1, 1, 8, 8), "label": (1,)})
     assert (names(model.graph.inputs), names(model.graph.outputs)) == (["data"], ["early", "logits", "penalty"])
     found = recipe.get_recipe(ir.from_proto(ir.to_proto(model)))
-    assert found == recipe.from_json((TRAINING / "recipe-1.json").read_text())
+    stored = recipe.from_json((TRAINING / "recipe-1.json").read_text())
+    assert vars(found) | {"train": stored.train, "test": stored.test} == vars(stored)  # format 1 has no sources
     assert [(loss.type, loss.weight, loss.bottoms, loss.labels) for loss in found.losses] == [
         ("HingeLoss", 0.3, ["early", "label"], ["label"]),
         ("SoftmaxWithLoss", 1, ["logits", "label"], ["label"]),
         ("Sum", 0.01, ["penalty"], []),
     ]
     assert (found.losses[0].norm, found.losses[1].ignore_label) == ("L2", 255)
-    assert found.train == recipe.Feed(["data", "label"], 16, 0.00390625, [33], None, 8, True)
-    assert found.test == recipe.Feed(["data", "label"], 50, 0.00390625, [33], None, 8, False)
+    for one in (found, stored):
+        assert [*vars(one.train).values()][:7] == [["data", "label"], 16, 0.00390625, [33], None, 8, True]
+        assert [*vars(one.test).values()][:7] == [["data", "label"], 50, 0.00390625, [33], None, 8, False]
     assert (found.solver.type, found.solver.base_lr, found.solver.stepvalue) == ("Nesterov", 0.01, [100, 150])
     assert (found.lr_mult, found.decay_mult) == ({"conv.bias": 2}, {"conv.bias": 0})
 
@@ -277,7 +279,7 @@ def test_files_that_layers_name_are_found_beside_the_net(tmp_path):
     assert found.losses[0].infogain == np.eye(3).tolist()
 
 
-@pytest.mark.parametrize(("text", "message"), [('{"version": 2}', "format 2"), ("[", "damaged"), ("{}", "damaged")])
+@pytest.mark.parametrize(("text", "message"), [('{"version": 9}', "format 9"), ("[", "damaged"), ("{}", "damaged")])
 def test_a_recipe_that_cannot_be_read_is_refused(text, message):
     with pytest.raises(CometError, match=message):
         recipe.from_json(text)

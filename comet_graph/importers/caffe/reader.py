@@ -65,6 +65,14 @@ def read(
     return model
 
 
+def read_feeds(path: PathLike, solver: PathLike | None = None) -> tuple[recipe.Feed | None, recipe.Feed | None]:
+    """The data layers for training and for testing. Unlike `read`, this needs no shapes, which only the data has."""
+    net, solver_file = _open(Path(path), solver)
+    wiring = _connect(net, solver_file, ())
+    _raise_faults(net)
+    return data.feed(wiring.layers), data.feed(_test_layers(net, solver_file))
+
+
 def _open(path: Path, solver: PathLike | None) -> tuple[Net, SolverFile | None]:
     block = prototxt.load(path)
     solver_file = None if solver is None else SolverFile.parse(prototxt.load(Path(solver)))

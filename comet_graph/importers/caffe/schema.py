@@ -226,6 +226,7 @@ _BINARY = {
     "stored_v1_layer": ["bytes: name@4", "stored_blob[]: blobs@6", "stored_v0_layer: layer@1"],
     "stored_v0_layer": ["bytes: name@1", "stored_blob[]: blobs@50"],
     "stored_blob": ["int: num@1 channels@2 height@3 width@4", "bytes[]: data@5 double_data@8", "shape: shape@7"],
+    "datum": ["int: channels@1 height@2 width@3 label@5", "bytes: data@4", "single[]: float_data@6", "bool: encoded@7"],
 }
 
 _Field = descriptor_pb2.FieldDescriptorProto
@@ -235,6 +236,7 @@ _SCALARS = {
     "float": _Field.TYPE_DOUBLE,  # so that a learning rate of 0.01 stays 0.01
     "int": _Field.TYPE_INT32,
     "long": _Field.TYPE_INT64,
+    "single": _Field.TYPE_FLOAT,
     "text": _Field.TYPE_STRING,
     "uint": _Field.TYPE_UINT32,
 }
