@@ -84,7 +84,7 @@ class WeightUses:
         self.feeds_a_layer: set[ir.Value] = set()
         for node in reversed(graph):
             read = [v for index, v in enumerate(node.inputs) if v is not None and reads_elements(node, index)]
-            if not self.gets_gradient.isdisjoint(node.outputs):
+            if not self.gets_gradient.isdisjoint(node.outputs) and node.op_type != "StopGradient":
                 self.gets_gradient.update(filter(is_float, read))
             if node.op_type in LINEAR | RECURRENT | NORMS or not self.feeds_a_layer.isdisjoint(node.outputs):
                 self.feeds_a_layer.update(read)
