@@ -5,6 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
+from comet_graph.runtime.operators.common import full_under_autocast
 from comet_graph.runtime.operators.registry import Keeps, operator
 
 
@@ -37,6 +38,7 @@ def Mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
 def Pow(x: Tensor, exponent: Tensor) -> Tensor:
     if exponent.is_floating_point() and not x.is_floating_point():
         return torch.pow(x.double(), exponent).to(x.dtype)
+    x = full_under_autocast(x)
     return torch.pow(x, exponent).to(x.dtype)
 
 

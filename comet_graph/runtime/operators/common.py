@@ -34,6 +34,11 @@ def widened(x: Tensor) -> Tensor:
     return x.double()
 
 
+def full_under_autocast(x: Tensor) -> Tensor:
+    """For operators that CUDA's autocast runs in float32, since their results can pass float16's range."""
+    return widened(x) if x.is_cuda and x.is_floating_point() and torch.is_autocast_enabled("cuda") else x
+
+
 def along(vector: Tensor, axis: int, rank: int) -> Tensor:
     """Shape a vector to broadcast along one axis."""
     shape = [1] * rank

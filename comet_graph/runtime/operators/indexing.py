@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from comet_graph.runtime.operators.common import Outputs, along, first, from_start
+from comet_graph.runtime.operators.common import Outputs, along, first, from_start, full_under_autocast
 from comet_graph.runtime.operators.registry import Keeps, operator
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
@@ -35,6 +35,8 @@ def GatherND(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 def ScatterElements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: Reduction = "none"
 ) -> Tensor:
+    if reduction == "add" and updates.dtype == torch.float32:  # autocast takes the wider of the two
+        x = full_under_autocast(x)
     indices, updates = from_start(indices, x.shape[axis]), updates.to(x.dtype)
     if reduction == "none":
         return x.scatter(axis, indices, updates)

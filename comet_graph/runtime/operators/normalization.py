@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from comet_graph.runtime.operators.common import Outputs, along, first, matching, widened
+from comet_graph.runtime.operators.common import Outputs, along, first, full_under_autocast, matching, widened
 from comet_graph.runtime.operators.registry import Keeps, operator
+from comet_graph.runtime.running_statistics import momentum_now
 
 
 @operator(Keeps.INPUTS)
@@ -34,7 +35,9 @@ def BatchNormalization(
         return ((x - along(mean, 1, x.ndim)) * factor + along(bias, 1, x.ndim)).to(x.dtype)
     if training and x.numel() == x.shape[1]:
         raise ValueError(f"BatchNormalization needs more than one value per channel to train, not {list(x.shape)}")
-    return torch.batch_norm(x, scale, bias, mean, var, training, 1 - momentum, epsilon, torch.backends.cudnn.enabled)
+    return torch.batch_norm(
+        x, scale, bias, mean, var, training, momentum_now(1 - momentum), epsilon, torch.backends.cudnn.enabled
+    )
 
 
 @operator(Keeps.INPUTS)
@@ -105,6 +108,7 @@ def LpNormalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 
 @operator(Keeps.INPUTS)
 def LRN(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
+    x = full_under_autocast(x)
     # For an even size, ONNX's window reaches further up the channels and torch's further down.
     squares = F.pad(widened(x).square().reshape(x.shape[0], 1, x.shape[1], -1), (0, 0, (size - 1) // 2, size // 2))
     return (x / (bias + alpha * F.avg_pool2d(squares, (size, 1), 1).reshape(x.shape)) ** beta).to(x.dtype)

@@ -1,5 +1,6 @@
 """Pooling in one to three dimensions."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 
@@ -24,7 +25,9 @@ def _padded(x: Tensor, shape: Window, ceil_mode: int, value: float, beyond: floa
 def _window_sums(x: Tensor, shape: Window) -> Tensor:
     convolve = for_rank(x, F.conv1d, F.conv2d, F.conv3d)
     ones = x.new_ones(x.shape[1], 1, *shape.kernel)
-    return convolve(x, ones, None, shape.strides, 0, shape.dilations, x.shape[1])
+    # Autocast would lower a convolution's precision, but not a pooling's.
+    with contextlib.nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
+        return convolve(x, ones, None, shape.strides, 0, shape.dilations, x.shape[1])
 
 
 def _flat_indices(indices: Tensor, padded: Sequence[int], x: Tensor, begins: Sequence[int], by_column: int) -> Tensor:
@@ -76,6 +79,10 @@ def AveragePool(
     shape = window(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
     if shape.suits_torch_pooling and shape.spans == shape.kernel and x.ndim < 5:  # torch's 3-D form has more limits
         pool = for_rank(x, F.avg_pool1d, F.avg_pool2d)
+        if x.is_cuda and any(shape.begins):
+            # CUDA's channels-last backward ignores the padding (pytorch/pytorch#107201). The strides choose it, and
+            # `contiguous` would leave those of a single channel as they are.
+            x = x.flatten().view(x.shape)
         return pool(x, shape.kernel, shape.strides, shape.begins, bool(ceil_mode), bool(count_include_pad))
     if ceil_mode and count_include_pad and shape.spans != shape.kernel and max(shape.overhang(x.shape[2:])) > 0:
         # Without dilations, PyTorch and Caffe settle it: what lies beyond the padding doesn't count.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from comet_graph.runtime.operators.common import Ints, ints, widened
+from comet_graph.runtime.operators.common import Ints, full_under_autocast, ints, widened
 from comet_graph.runtime.operators.registry import Keeps, operator
 
 
@@ -15,7 +15,7 @@ def _reduce(
 ) -> Tensor:
     chosen = ints(axes) or ([] if noop else list(range(x.ndim)))
     if not chosen or x.ndim == 0:  # torch reads no axes as all axes
-        return function(x.unsqueeze(0), [0]).to(x.dtype)
+        x, chosen, keepdims = x.unsqueeze(0), [0], 0
     y = function(x, chosen)
     if not x.is_floating_point():
         y = y.to(x.dtype)
@@ -89,11 +89,13 @@ def ReduceSumSquare(x: Tensor, axes: Ints | None = None, *, keepdims: int = 1, n
 
 @operator(Keeps.OUTPUT, host=(1,))
 def ReduceLogSum(x: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
+    x = full_under_autocast(x)
     return _reduce(lambda x, axes: widened(x).sum(axes).log().to(x.dtype), x, axes, keepdims, noop_with_empty_axes)
 
 
 @operator(Keeps.BOTH, host=(1,))
 def ReduceLogSumExp(x: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
+    x = full_under_autocast(x)
     return _reduce(lambda x, axes: widened(x).logsumexp(axes).to(x.dtype), x, axes, keepdims, noop_with_empty_axes)
 
 
@@ -121,6 +123,7 @@ def _running(
     if exclusive and x.shape[axis]:
         start = torch.full_like(x.narrow(axis, 0, 1), neutral)
         x = torch.cat([start, x.narrow(axis, 0, x.shape[axis] - 1)], axis)
+    x = full_under_autocast(x)
     return function(x, axis, dtype=x.dtype)
 
 
