@@ -174,8 +174,9 @@ def _on_meta(node: ir.Node, inputs: list[torch.Tensor | None], host: set[int]) -
     try:
         outputs = generic.evaluate(node, [t if t is None or k in host else _meta(t) for k, t in enumerate(inputs)])
     except CometError as error:
-        lacks_meta_kernel = isinstance(error.__cause__, NotImplementedError) or "meta" in str(error.__cause__).lower()
-        if not lacks_meta_kernel or sum(t.numel() for t in inputs if t is not None) > MOST_REAL_ELEMENTS:
+        # Torch's errors don't tell bad shapes from a kernel that needs values, so let real tensors decide.
+        is_too_large = sum(t.numel() for t in inputs if t is not None) > MOST_REAL_ELEMENTS
+        if is_too_large or not isinstance(error.__cause__, RuntimeError):
             raise
         outputs = generic.evaluate(node, [_stand_in(node, t) if t is not None and t.is_meta else t for t in inputs])
     return outputs if node.op_type in ("Shape", "Size") else [_meta(tensor) for tensor in outputs]

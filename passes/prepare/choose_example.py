@@ -1,13 +1,14 @@
 """Find the batch dimension, and input shapes at which the graph runs."""
 
 import dataclasses
-import re
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
 from comet_graph.errors import CometError
 from comet_graph.passes.analysis.tracing import ShapeError, Trace, Tracer
+from comet_graph.passes.prepare.batch_axes import declared, guess_batch_axes, is_free, symbol
 
 Given = dict[ir.Value, tuple[int, ...]]
 
@@ -15,7 +16,6 @@ Given = dict[ir.Value, tuple[int, ...]]
 _SEQUENCE_SIZES = (128, 64, 16, 512, 16000, 1)
 _IMAGE_SIZES = (224, 256, 32, 28, 64, 96, 128, 227, 299, 320, 384, 512, 640)
 _VOLUME_SIZES = (32, 64, 16, 128)
-_BATCH_SYMBOL = re.compile(r"(.*_)?batch(_?size|_?dim)?|n|b|bs", re.IGNORECASE)
 
 
 @dataclasses.dataclass
@@ -71,38 +71,32 @@ def match_input_shapes(graph: ir.Graph, input_shapes: Mapping[str, Sequence[int]
     return given
 
 
-def is_free(dim: int | ir.SymbolicDim) -> bool:
-    return not isinstance(dim, int) or dim < 0
-
-
-def symbol(dim: int | ir.SymbolicDim) -> str | None:
-    name = None if isinstance(dim, int) else dim.value
-    return name if isinstance(name, str) and name not in ("", "?", "None", "-1") else None
-
-
-def declared(value: ir.Value) -> list[int | ir.SymbolicDim]:
-    assert value.shape is not None
-    return list(value.shape)
-
-
 def choose_example(tracer: Tracer, given: Given) -> tuple[Example, Trace]:
     graph = tracer.graph
     for value in graph.inputs:
         _require_tensor(value, given)
-    batch_axes, baked = _find_batch(graph)
     errors = []
-    for shapes in _candidate_shapes(graph, given, batch_axes):
-        for batch in [baked] if baked else _candidate_batches(graph, given, batch_axes):
-            example = Example(shapes, batch_axes, batch, declared_free=not baked)
-            example.shapes = example.at(batch)
-            try:
-                trace = tracer.run(example.shapes)
-            except ShapeError as error:
-                errors.append(error)
-                continue
-            _check_overrides(tracer, example, trace)
-            return example, trace
-    raise CometError(f"{errors[0]}. {_advice(graph, given, batch_axes)}") from errors[0]
+    for example in _candidates(graph, given):
+        try:
+            trace = tracer.run(example.shapes)
+        except ShapeError as error:
+            errors.append((error, example))
+            continue
+        _check_overrides(tracer, example, trace)
+        return example, trace
+    first, example = errors[0]
+    raise CometError(f"{first}. {_advice(graph, given, example.batch_axes)}") from first
+
+
+def _candidates(graph: ir.Graph, given: Given) -> Iterator[Example]:
+    guesses, seen = guess_batch_axes(graph), []
+    batches = _candidate_batches(graph, given, guesses[0].axes)
+    for shapes, batch, guess in itertools.product(_candidate_shapes(graph, given), batches, guesses):
+        example = Example(shapes, guess.axes, guess.baked or batch, declared_free=not guess.baked)
+        example.shapes = example.at(example.batch)
+        if example.shapes not in seen:
+            seen.append(example.shapes)
+            yield example
 
 
 def _require_tensor(value: ir.Value, given: Given) -> None:
@@ -117,23 +111,6 @@ def _require_tensor(value: ir.Value, given: Given) -> None:
         value.shape = ir.Shape([None] * len(given[value]))
 
 
-def _find_batch(graph: ir.Graph) -> tuple[dict[ir.Value, int], int | None]:
-    """Each input's batch axis, and the batch size if the file fixes it."""
-    inputs = {value: declared(value) for value in graph.inputs if declared(value)}
-    axes = {}
-    for value, dims in inputs.items():
-        named = [axis for axis, dim in enumerate(dims) if _BATCH_SYMBOL.fullmatch(symbol(dim) or "")]
-        if named or is_free(dims[0]):
-            axes[value] = named[0] if named else 0
-    if axes:
-        return axes, None
-    # An image or a sequence says more about the batch than a vector beside it does.
-    sizes = [dims[0] for dims in sorted(inputs.values(), key=lambda dims: len(dims) < 2)]
-    if not sizes or not isinstance(sizes[0], int) or sizes[0] == 0:
-        return {}, 1
-    return {value: 0 for value, dims in inputs.items() if dims[0] == sizes[0]}, sizes[0]
-
-
 def _candidate_batches(graph: ir.Graph, given: Given, batch_axes: dict[ir.Value, int]) -> list[int]:
     """A file may call its batch free and still have one size baked in."""
     hints = [given[value][axis] for value, axis in batch_axes.items() if value in given]
@@ -145,7 +122,7 @@ def _open_axes(value: ir.Value, batch_axes: dict[ir.Value, int]) -> list[int]:
     return [axis for axis, dim in enumerate(declared(value)) if is_free(dim) and axis != batch_axes.get(value)]
 
 
-def _candidate_shapes(graph: ir.Graph, given: Given, batch_axes: dict[ir.Value, int]) -> Iterator[Given]:
+def _candidate_shapes(graph: ir.Graph, given: Given) -> Iterator[Given]:
     named = {
         symbol(dim): n
         for value in graph.inputs
@@ -153,14 +130,9 @@ def _candidate_shapes(graph: ir.Graph, given: Given, batch_axes: dict[ir.Value, 
         for dim, n in zip(declared(value), given[value], strict=True)
     }
     named.pop(None, None)
-    seen = []
     for attempt in range(len(_IMAGE_SIZES)):
         for channels in (3, 1):
-            shapes = {v: given.get(v) or _guess(v, named, attempt, channels) for v in graph.inputs}
-            shapes = Example(shapes, batch_axes, 1, False).at(1)
-            if shapes not in seen:
-                seen.append(shapes)
-                yield shapes
+            yield {v: given.get(v) or _guess(v, named, attempt, channels) for v in graph.inputs}
 
 
 def _guess(value: ir.Value, named: dict[str | None, int], attempt: int, channels: int) -> tuple[int, ...]:

@@ -9,9 +9,10 @@ from comet_graph.errors import CometError
 from comet_graph.ir import annotations
 from comet_graph.ir.editing import prune
 from comet_graph.passes.analysis.tracing import ShapeError, Tracer
+from comet_graph.passes.prepare.batch_axes import BatchAxes, guess_batch_axes, symbol
 from comet_graph.passes.prepare.batch_check import BatchError, check_samples_are_independent
 from comet_graph.passes.prepare.batch_repair import Repair
-from comet_graph.passes.prepare.choose_example import Example, Given, symbol
+from comet_graph.passes.prepare.choose_example import Example, Given
 
 
 def free_batch(model: ir.Model, tracer: Tracer, example: Example, given: Given) -> Example:
@@ -23,7 +24,7 @@ def free_batch(model: ir.Model, tracer: Tracer, example: Example, given: Given) 
     if example.declared_free and _runs(tracer, example, 1):
         example = dataclasses.replace(example, shapes=example.at(1), batch=1)
     reasons = []
-    for attempt, prefer_last in _attempts(example):
+    for attempt, prefer_last in _attempts(model.graph, example, given):
         repair = Repair(tracer, attempt, prefer_last)
         try:
             repair.apply()
@@ -45,14 +46,14 @@ def free_batch(model: ir.Model, tracer: Tracer, example: Example, given: Given) 
     return example.with_fixed_batch()
 
 
-def _attempts(example: Example) -> Iterator[tuple[Example, bool]]:
-    yield example, False
-    if example.batch == 1:  # then any dimension of size 1 could be the batch
-        yield example, True
-    # A vector beside the images may have the batch's length by chance.
-    larger = {value: axis for value, axis in example.batch_axes.items() if len(example.shapes[value]) > 1}
-    if larger and larger != example.batch_axes and not example.declared_free:
-        yield dataclasses.replace(example, batch_axes=larger), False
+def _attempts(graph: ir.Graph, example: Example, given: Given) -> Iterator[tuple[Example, bool]]:
+    others = [guess for guess in guess_batch_axes(graph) if guess.axes != example.batch_axes]
+    for guess in [BatchAxes(example.batch_axes, example.batch), *others]:
+        attempt = Example(example.shapes | given, guess.axes, guess.baked or example.batch, example.declared_free)
+        attempt.shapes = attempt.at(attempt.batch)
+        yield attempt, False
+        if attempt.batch == 1:  # then any dimension of size 1 could be the batch
+            yield attempt, True
 
 
 def _runs(tracer: Tracer, example: Example, batch: int) -> bool:

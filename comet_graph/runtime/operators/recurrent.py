@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from comet_graph.errors import CometError
 from comet_graph.runtime.operators.common import Outputs, first, matching
 from comet_graph.runtime.operators.layout import ReverseSequence
 from comet_graph.runtime.operators.registry import Keeps, operator
@@ -49,6 +50,7 @@ class _Cell:
 
 @dataclasses.dataclass
 class _Layer:
+    gates: int
     step: Callable[[_Cell, Tensor, State], State]
     activations: list[Activation]  # of all directions
     clip: float | None
@@ -60,6 +62,7 @@ class _Layer:
     def run(
         self, x: Tensor, w: Tensor, r: Tensor, b: Tensor | None, lengths: Tensor | None, initial: list[Tensor | None]
     ) -> list[Tensor]:
+        self._check(x, w, r, b, lengths, initial)
         if self.layout:
             x, initial = x.transpose(0, 1), [None if s is None else s.transpose(0, 1) for s in initial]
         x, b = matching(x, w), w.new_zeros(len(w), 2 * w.shape[1]) if b is None else b
@@ -77,6 +80,28 @@ class _Layer:
             results.append([_reversed(y, lengths) if is_reversed else y, *state])
         y, *final = (torch.stack(parts, -3) for parts in zip(*results, strict=True))
         return [y.permute(2, 0, 1, 3), *(s.transpose(0, 1) for s in final)] if self.layout else [y, *final]
+
+    def _check(
+        self, x: Tensor, w: Tensor, r: Tensor, b: Tensor | None, lengths: Tensor | None, initial: list[Tensor | None]
+    ) -> None:
+        """Torch's fused kernels leave this to nn.LSTM, and write out of bounds if the shapes disagree."""
+        if x.ndim != 3 or r.ndim != 3:
+            raise CometError(f"A recurrent layer's input {list(x.shape)} and weights {list(r.shape)} need three axes.")
+        sides, batch, width = 1 + (self.direction == "bidirectional"), x.shape[0 if self.layout else 1], r.shape[2]
+        wanted = [
+            ("input weights", w, [sides, self.gates * width, x.shape[2]]),
+            ("recurrent weights", r, [sides, self.gates * width, width]),
+            ("bias", b, [sides, 2 * self.gates * width]),
+            ("lengths", lengths, [batch]),
+            ("peepholes", self.peepholes, [sides, 3 * width]),
+            *(("state", s, [batch, sides, width] if self.layout else [sides, batch, width]) for s in initial),
+        ]
+        for name, tensor, shape in wanted:
+            if tensor is not None and list(tensor.shape) != shape:
+                raise CometError(
+                    f"For an input of shape {list(x.shape)}, whose batch is {batch}, a recurrent layer needs its "
+                    f"{name} to have shape {shape}, not {list(tensor.shape)}."
+                )
 
     def _scan(self, cell: _Cell, x: Tensor, w: Tensor, b: Tensor, lengths: Tensor | None, state: State) -> list[Tensor]:
         if x.is_meta and len(x) > 1:  # one step gives the shapes
@@ -169,7 +194,7 @@ def RNN(
 ) -> Outputs:
     names = list(activations[: len(w)]) or ["Tanh"] * len(w)
     fused = (torch.rnn_tanh, [0]) if set(names) == {"Tanh"} and clip is None else None
-    layer = _Layer(_rnn_step, _activations(names, activation_alpha, activation_beta), clip, direction, layout, fused)
+    layer = _Layer(1, _rnn_step, _activations(names, activation_alpha, activation_beta), clip, direction, layout, fused)
     return first(outputs, *layer.run(x, w, r, b, lengths, [initial_h]))
 
 
@@ -195,7 +220,7 @@ def GRU(
     names = list(activations) or usual
     fused = (torch.gru, [1, 0, 2]) if names == usual and clip is None and linear_before_reset else None
     step = functools.partial(_gru_step, linear_before_reset)
-    layer = _Layer(step, _activations(names, activation_alpha, activation_beta), clip, direction, layout, fused)
+    layer = _Layer(3, step, _activations(names, activation_alpha, activation_beta), clip, direction, layout, fused)
     return first(outputs, *layer.run(x, w, r, b, lengths, [initial_h]))
 
 
@@ -224,5 +249,5 @@ def LSTM(
     is_plain = names == usual and clip is None and peepholes is None and not input_forget
     fused = (torch.lstm, [0, 2, 3, 1]) if is_plain else None
     functions = _activations(names, activation_alpha, activation_beta)
-    layer = _Layer(functools.partial(_lstm_step, input_forget), functions, clip, direction, layout, fused, peepholes)
+    layer = _Layer(4, functools.partial(_lstm_step, input_forget), functions, clip, direction, layout, fused, peepholes)
     return first(outputs, *layer.run(x, w, r, b, lengths, [initial_h, initial_c]))
