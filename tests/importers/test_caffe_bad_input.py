@@ -27,6 +27,8 @@ SAVED = {
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
     "utf-16 without a mark": lambda text: ("# 卷积层\n" + text).encode("utf-16-le"),
+    "utf-16-be without a mark": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
     "tabs": lambda text: text.replace("  ", "\t").encode(),
     "single quotes": lambda text: text.replace('"', "'").encode(),
     "gbk comments": lambda text: text.replace("\n", " # 卷积层 {\n").encode("gbk"),

@@ -1,11 +1,12 @@
 """Caffe's text files: decoding, cutting into blocks that know their line, and parsing with clear errors."""
 
-import codecs
 import difflib
+import json
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from google.protobuf import text_format
 
@@ -19,6 +20,7 @@ MAX_NESTING = 32
 
 _STRING = r""""(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'"""
 _TOKEN = re.compile(rf"""#[^\n]*|{_STRING}|[{{}}<>"']|[\w.+-]+""")
+_AFTER_A_NAME = re.compile(r"\s*[:{<]")
 _FLOAT32_MAX = 3.5e38
 
 
@@ -42,28 +44,14 @@ class Block:
 
 def load(path: Path) -> Block:
     data = files.read_bytes(path, MAX_BYTES, advice="If it holds weights, pass it as --weights beside its .prototxt.")
-    # Comments may be in any encoding, so bytes that don't decode are no error.
-    text = data.decode(_encoding(data), errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+    # Like JSON, a prototxt starts with ASCII. Comments may be in any encoding, so bytes that don't decode are no error.
+    text = data.decode(json.detect_encoding(data), errors="replace").replace("\r\n", "\n").replace("\r", "\n")
     text = text.replace("\ufeff", " ").replace("\x1a", " ")  # marks left where Windows joined or ended files
     if "\0" in text:
         raise CometError(
             f"{path} is a binary file, not a prototxt. If it holds weights, pass it as --weights beside its .prototxt."
         )
     return Block(path, text)
-
-
-def _encoding(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # Without a mark, UTF-16 shows in the zero byte of each ASCII character.
-    start = data[:4096]
-    if 4 * start[1::2].count(0) > len(start) and start[::2].count(0) < start[1::2].count(0) // 8:
-        return "utf-16-le"
-    if 4 * start[::2].count(0) > len(start) and start[1::2].count(0) < start[::2].count(0) // 8:
-        return "utf-16-be"
-    return "utf-8"
 
 
 def _tokens(block: Block) -> Iterator[tuple[int, re.Match[str]]]:
@@ -126,7 +114,14 @@ def parse(block: Block, kind: str, *, skip_unknown: bool = False) -> Message:
         text_format.Parse(block.text, message, allow_unknown_field=skip_unknown)
     except text_format.ParseError as error:
         line = block.line + (error.GetLine() or 1) - 1
-        raise CometError(f"{block.path}, line {line}: {_explain(str(error))}") from None
+        offset, problem = next(_misfits(block, message, skip_unknown), (0, ""))
+        if problem and block.line + block.text.count("\n", 0, offset) <= line:
+            raise CometError(f"{block.place_of(offset)}: {problem}") from None
+        reason = re.sub(r"^\d+:\d+ : ('.*': )?", "", str(error))[:200].rstrip(".")  # without its place and quotation
+        raise CometError(
+            f"{block.path}, line {line}: {reason}. "
+            "Fields are written `name: value` or `name { ... }`, with text in straight quotes."
+        ) from None
     except (ValueError, OverflowError) as error:
         raise CometError(f"{block.place}: a value in this block is not valid ({error}). Correct it.") from None
     _check_numbers(block, message)
@@ -140,19 +135,30 @@ def suggest(word: str, choices: Iterable[str], likeness: float = 0.75) -> str:
     return f" Did you mean {by_lowercase[near[0]]!r}?" if near else ""
 
 
-def _explain(error: str) -> str:
-    """Reword protobuf's message, which starts with a position and may quote the whole line."""
-    if found := re.search(r'Message type "(\w+)" has no field named "(.*)"\.$', error):
-        kind, field = found.groups()
-        fix = suggest(field, schema.field_names(kind)) or " Correct or remove it; it may belong to a fork of Caffe."
-        return f"{kind} has no field {field[:100]!r}.{fix}"
-    if found := re.search(r'Enum type "(\w+\.(\w+)_choices)" has no value (?:named|with number) (.*)\.$', error):
-        enum, field, value = found.groups()
-        return f"{field} cannot be {value[:100]}. Write one of {', '.join(schema.choice_names(enum))}, without quotes."
-    if found := re.search(r'should not have multiple "(\w+)" fields', error):
-        return f"{found[1]} is given twice. Remove one."
-    reason = re.sub(r"^\d+:\d+ : ('.*': )?", "", error)[:200].rstrip(".")
-    return f"{reason}. Fields are written `name: value` or `name {{ ... }}`, with text in straight quotes."
+def _misfits(block: Block, message: Message, skip_unknown: bool) -> Iterator[tuple[int, str]]:
+    """The fields that the schema has no place for, each as its offset and what to do about it."""
+    scopes: list[tuple[Any, set[str]]] = [(message.DESCRIPTOR, set())]  # each open block's type, and its fields so far
+    field = None
+    for depth, token in _tokens(block):
+        del scopes[depth + 1 :]
+        (kind, seen), word = scopes[depth], token[0][:100]
+        if word in ("{", "<"):
+            scopes.append((field and field.message_type, set()))
+        elif kind is None or word in ("}", ">"):
+            field = None
+        elif _AFTER_A_NAME.match(block.text, token.end()):
+            field = kind.fields_by_name.get(word)
+            if field is None and not skip_unknown:
+                fix = suggest(word, kind.fields_by_name) or " Correct or remove it; it may belong to a fork of Caffe."
+                yield token.start(), f"{kind.name} has no field {word!r}.{fix}"
+            elif field is not None and word in seen and not hasattr(getattr(schema.new(kind.name), word), "extend"):
+                yield token.start(), f"{word} is given twice. Remove one."
+            seen.add(word)
+        elif field is not None and (enum := field.enum_type) is not None:
+            if word not in (*enum.values_by_name, *map(str, enum.values_by_number)):
+                choices = ", ".join(enum.values_by_name)
+                yield token.start(), f"{field.name} cannot be {word}. Write one of {choices}, without quotes."
+            field = None
 
 
 def _check_numbers(block: Block, message: Message) -> None:
