@@ -2,8 +2,9 @@
 
     python benchmarks/networks.py MODEL:BATCH... [--data PHOTOS] [--policy comet] [--timed STEPS]
 
-Memory is counted by PyTorch's CPU allocator. The last column counts as the COMET paper does: how much smaller the
-inputs of convolutions are stored. Where such an input is rederived, the whole code behind it counts against it.
+Memory is counted by PyTorch's CPU allocator. Time is against plain PyTorch in the faster of its two layouts.
+The last column counts as the COMET paper does: how much smaller the inputs of convolutions are stored. Where such an
+input is rederived, the whole code behind it counts against it.
 """
 
 import argparse
@@ -62,8 +63,12 @@ def measure(model: str, batch: int, data: Path | None, policy: str, timed: int) 
     last = work.batch(batch, count)
     before, after = (TensorMeter().read(lambda module=module: loss_of(module, last)) for module in (plain, net))
     memory = [f"{a / 2**20:.0f} → {b / 2**20:.0f} ({a / b:.1f}×)" for a, b in zip(before, after, strict=True)]
-    ratios = [seconds(net, last) / seconds(plain, last) for _ in range(timed)]
-    time_ratio, inputs_ratio = statistics.median(ratios) if ratios else None, convolution_ratio(net, batch)
+    layouts = [plain, plain.in_channels_last()] if plain.has_images and timed else [plain]
+    for module in layouts[1:]:
+        step(module, last)
+    rounds = [[seconds(module, last) for module in (net, *layouts)] for _ in range(timed)]
+    ours, *rivals = map(statistics.median, zip(*rounds, strict=True)) if rounds else [0.0]
+    time_ratio, inputs_ratio = ours / min(rivals) if rivals else None, convolution_ratio(net, batch)
     return [*memory, f"{time_ratio:.2f}×" if time_ratio else "", f"{inputs_ratio:.1f}×" if inputs_ratio else ""]
 
 

@@ -13,7 +13,8 @@ import torch.multiprocessing
 from torch.nn.parallel import DistributedDataParallel
 
 import comet_graph
-from comet_graph.measure.measure import SETTLING_STEPS, measure_time
+from comet_graph.measure.bench import fastest_times
+from comet_graph.measure.measure import SETTLING_STEPS
 from comet_graph.measure.plain import Plain
 from comet_graph.measure.workload import Workload, step
 
@@ -25,7 +26,8 @@ def run_rank(rank: int, ranks: int, model: str, batch: int, meeting_point: str) 
     dist.init_process_group("gloo", f"file://{meeting_point}", rank=rank, world_size=ranks)
     net = comet_graph.rewrite(model)
     work = Workload(net)
-    for name, module, warm in (("plain", Plain(net), 1), ("comet-graph", net, SETTLING_STEPS)):
+    plain = [("plain", Plain(net), 1), ("plain in channels-last", Plain(net).in_channels_last(), 1)]
+    for name, module, warm in (*plain, ("comet-graph", net, SETTLING_STEPS)):
         shared = DistributedDataParallel(module)
         for number in range(warm + STEPS):
             if number == warm:
@@ -45,8 +47,9 @@ if __name__ == "__main__":
     batches = args.batch or [8, 32, 128, 512]
     net = comet_graph.rewrite(args.model)
     for batch in batches:
-        seconds = measure_time({"plain": Plain(net), "comet-graph": net}, Workload(net), batch, steps=3)
-        print(f"batch {batch}:", ", ".join(f"{k} {batch / s:.0f} samples/s" for k, s in seconds.items()), flush=True)
+        seconds = fastest_times({"plain": Plain(net), "comet-graph": net}, Workload(net), batch, torch.device("cpu"), 3)
+        rates = [f"{name} {batch / taken:.0f} samples/s" for name, (taken, _) in seconds.items()]
+        print(f"batch {batch}:", ", ".join(rates), flush=True)
     for ranks in (1, 2):
         with tempfile.TemporaryDirectory() as folder:
             torch.multiprocessing.spawn(run_rank, (ranks, args.model, batches[-2:][0], f"{folder}/store"), ranks)

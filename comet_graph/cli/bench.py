@@ -23,9 +23,9 @@ _BATCHES_READ = 4  # from --data; further steps see them again
 @click.option(
     "--contender",
     "contenders",
-    type=click.Choice(["plain", "checkpoint", "offload", "comet-graph"]),
+    type=click.Choice(["plain", "checkpoint", "offload", "compile", "comet-graph"]),
     multiple=True,
-    help="Measure only this one. Repeatable. Default: all.",
+    help="Measure only this one. Repeatable. Default: all but compile.",
 )
 @click.option(
     "--steps",
@@ -64,9 +64,10 @@ def command(
     import torch
 
     from comet_graph.api import settings_of
-    from comet_graph.measure.bench import bench, bench_lines
+    from comet_graph.measure.bench import bench
     from comet_graph.measure.samples import workload_for
     from comet_graph.measure.workload import choose_batch, choose_device
+    from comet_graph.reports.bench_text import bench_lines
 
     place = choose_device(device)
     if options["memory_budget"] and not options["batch"]:

@@ -11,6 +11,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -22,6 +23,8 @@ from comet_graph.measure.largest_batch import largest_batch
 from comet_graph.measure.meters import CudaMeter, Meter, PageMeter, Reading, TensorMeter
 from comet_graph.measure.workload import Workload, loss_of, step
 from comet_graph.runtime.network import Network, manager_of
+
+Key = TypeVar("Key")
 
 SETTLING_STEPS = 6  # adaptive bounds need this many, and they probe meanwhile
 _CPU = torch.device("cpu")
@@ -49,8 +52,8 @@ def measure_memory(
 
 
 def measure_time(
-    modules: Mapping[str, nn.Module], work: Workload, batch: int, device: torch.device = _CPU, steps: int = 5
-) -> dict[str, float]:
+    modules: Mapping[Key, nn.Module], work: Workload, batch: int, device: torch.device = _CPU, steps: int = 5
+) -> dict[Key, float]:
     """Each module's median seconds for forward and backward. They take turns, so that a busy spell slows all alike."""
     if device.type == "cpu":
         return call_in_child(_WITHOUT_PAGE_FAULTS, _time, modules, work, batch, device, steps)
@@ -115,14 +118,14 @@ def _stop_probing(module: nn.Module) -> None:
 
 
 def _time(
-    modules: Mapping[str, nn.Module], work: Workload, batch: int, device: torch.device, steps: int
-) -> dict[str, float]:
+    modules: Mapping[Key, nn.Module], work: Workload, batch: int, device: torch.device, steps: int
+) -> dict[Key, float]:
     for module in modules.values():
         count, after_step = warm_up(module.to(device).train())
         for number in range(count):
             step(module, work.batch(batch, number).to(device))
             after_step()
-    seconds: dict[str, list[float]] = {name: [] for name in modules}
+    seconds: dict[Key, list[float]] = {name: [] for name in modules}
     for number in range(steps):
         data = work.batch(batch, SETTLING_STEPS + number).to(device)
         for name, module in modules.items():

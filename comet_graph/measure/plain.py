@@ -1,10 +1,12 @@
-"""What comet-graph is compared with: the same graph in plain PyTorch, with checkpointing, and with offloading.
+"""What comet-graph is compared with: the same graph in plain PyTorch, checkpointed, compiled or offloaded.
 
 `comet_graph.exact` is no such baseline, because its regions still slice the batch and rederive values.
 """
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
 
 import onnx_ir as ir
 import torch
@@ -17,7 +19,7 @@ from comet_graph.export.tensors import to_torch
 from comet_graph.ir import annotations, generic
 from comet_graph.ir.annotations import Role
 from comet_graph.ir.plan import Plan, is_kernel
-from comet_graph.ir.queries import is_float
+from comet_graph.ir.queries import is_float, rank
 from comet_graph.measure.plain_program import Instruction, segments_of
 from comet_graph.passes.pipeline import lower
 from comet_graph.runtime.regions.slices import address, tensor_bytes
@@ -36,6 +38,8 @@ class Plain(nn.Module):
         self.input_names = [str(value.name) for value in model.graph.inputs]
         self.output_names = [str(value.name) for value in model.graph.outputs]
         self.segments = segments_of(Plan(model, api.settings_of(net), 1))
+        self.has_images = any(node.op_type == "conv" and rank(node.outputs[0]) > 3 for node in model.graph)
+        self.channels_last = False
         self.on_host: Values = {}
         self.attributes: dict[str, str] = {}  # a file's names need not be valid attributes
         for name, value in model.graph.initializers.items():
@@ -58,7 +62,17 @@ class Plain(nn.Module):
         """By the file's names."""
         return self.on_host | {name: getattr(self, attribute) for name, attribute in self.attributes.items()}
 
+    def in_channels_last(self) -> Self:
+        """A copy as `to(memory_format=torch.channels_last)` would make it, which also converts its inputs."""
+        twin = copy.deepcopy(self)
+        twin.channels_last = True
+        for weight in twin.parameters():
+            weight.data = _channels_last(weight.data)
+        return twin
+
     def forward(self, *inputs: Tensor) -> Any:
+        if self.channels_last:
+            inputs = tuple(map(_channels_last, inputs))
         weights = self.tensors()
         values = self.compute(weights, dict(zip(self.input_names, inputs, strict=True)))
         outputs = tuple(values[name] if name in values else weights[name] for name in self.output_names)
@@ -92,6 +106,19 @@ class Checkpointed(Plain):
         return self.run(self.segments[-1], weights, values)
 
 
+class Compiled(Plain):
+    """Under `torch.compile`, which fuses pointwise operators and recomputes the cheap ones in backward."""
+
+    @cached_property
+    def _compiled(self) -> Callable[[Values, Values], Values]:
+        return torch.compile(super().compute, dynamic=False)
+
+    def compute(self, weights: Values, values: Values) -> Values:
+        # All copies share one code object, and past the limit Dynamo would quietly stop compiling it.
+        with torch._dynamo.config.patch(recompile_limit=64):
+            return self._compiled(weights, values)
+
+
 class Offloaded(Plain):
     """Moves what autograd saves to pinned host memory from a GPU, or to a scratch file from a CPU.
 
@@ -116,7 +143,12 @@ class Offloaded(Plain):
             with torch.autograd.graph.saved_tensors_hooks(put, _fetch):
                 return super().compute(weights, values)
         finally:
-            spilled.clear()  # from here on, a item lives only as long as backward needs it
+            spilled.clear()  # from here on, an item lives only as long as backward needs it
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim())
+    return x if layout is None else x.to(memory_format=layout)
 
 
 def _fetch(saved: Tensor | SpilledItem) -> Any:

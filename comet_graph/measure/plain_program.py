@@ -18,6 +18,7 @@ from comet_graph.runtime.operators.registry import OPERATORS
 
 _LEAVES_ITS_OUTPUT = {"add", "batch_norm", "conv", "conv_transpose"}  # autograd doesn't keep it
 _POOLS = {"avg_pool", "max_pool", "AveragePool", "MaxPool"}
+_UPSAMPLERS = {"conv_transpose", "resize", "ConvTranspose", "Resize"}
 
 
 @dataclass(frozen=True)
@@ -54,22 +55,35 @@ def segments_of(plan: Plan) -> list[list[Instruction]]:
 
 
 def _cuts(plan: Plan, nodes: Sequence[ir.Node], last_use: Mapping[ir.Value, int]) -> list[int]:
-    """Blocks begin where a single activation is alive, and it either forks or has just been pooled."""
+    """Blocks begin where a single activation is alive, and it forks, was just pooled or is about to be upsampled.
+
+    A U-Net's skip connections don't count as alive while they wait.
+    """
     flowing = plan.activations & plan.differentiated
     alive: set[ir.Value] = set()
+    done: set[ir.Node] = set()
     narrow, cuts = [], []
     for index, node in enumerate(nodes[:-1]):
+        done.add(node)
         born = [value for value in present(node.outputs) if value.name in flowing]
         alive = {value for value in (*alive, *born) if last_use[value] > index}
-        if len(born) == 1 and alive == set(born):
+        skips = {value for value in alive.difference(born) if _waits_for_concat(value, done)}
+        if len(born) == 1 and alive - skips == set(born):
             narrow.append(index + 1)
             readers = [reader for reader in born[0].consumers() if reader.op_type != "Shape"]
-            if len(readers) > 1 or node.op_type in _POOLS:
+            starts_decoder_block = skips and any(reader.op_type in _UPSAMPLERS for reader in readers)
+            if len(readers) > 1 or node.op_type in _POOLS or starts_decoder_block:
                 cuts.append(index + 1)
     if len(cuts) > 1:
         return cuts
     length = max(math.isqrt(len(narrow)), 1)  # a bare chain has no blocks, so take the classic square root
     return narrow[length - 1 :: length]
+
+
+def _waits_for_concat(value: ir.Value, done: Collection[ir.Node]) -> bool:
+    """Whether it has gone down one path, and only a concatenation is still to read it."""
+    waiting = [reader.op_type for reader in value.consumers() if reader not in done]
+    return waiting == ["concat"] and len(value.consumers()) > 1
 
 
 def _instruction(

@@ -8,9 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
+from comet_graph.errors import printable
 from comet_graph.files import replacing
 from comet_graph.measure.study_codecs import CODECS
-from comet_graph.reports.text import paragraph, printable, table
+from comet_graph.reports.text import paragraph, table
 from comet_graph.sizes import format_size
 
 Row = Mapping[str, Any]

@@ -5,13 +5,10 @@ import shutil
 import textwrap
 from collections.abc import Collection, Sequence
 
+from comet_graph.errors import printable
+
 _GAP = "  "
 _LOG_WIDTH = 120
-
-
-def printable(text: object) -> str:
-    """Spells out control characters, which a terminal would otherwise obey."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
 def terminal_width() -> int:

@@ -13,13 +13,13 @@ from PIL import Image
 from report_cases import pictures, residual, saved
 
 import comet_graph
-from comet_graph.measure import measure
+from comet_graph.measure import bench, measure
 from comet_graph.measure.child import call_in_child
 from comet_graph.measure.largest_batch import largest_batch
 from comet_graph.measure.meters import PageMeter
 from comet_graph.measure.plain import Plain
 from comet_graph.measure.samples import workload_for
-from comet_graph.measure.workload import Workload
+from comet_graph.measure.workload import Workload, gradients
 from comet_graph.sizes import parse_size
 
 MIB = 2**20
@@ -115,6 +115,23 @@ def test_bench_refusals(cli, in_process, words, complaint):
 def test_autocast_lowers_what_plain_pytorch_holds(net, in_process):
     full, half = (measure.measure_memory(Plain(net), Workload(net, autocast=low), 8) for low in (None, torch.bfloat16))
     assert 0.5 < half.held_bytes / full.held_bytes < 0.8  # pooling indices stay as they are
+
+
+def test_a_rival_is_timed_in_its_faster_layout(net, monkeypatch):
+    def times(modules, *_):
+        return {key: 1.0 if getattr(module, "channels_last", False) else 2.0 for key, module in modules.items()}
+
+    monkeypatch.setattr(bench, "measure_time", times)
+    found = bench.fastest_times({"plain": Plain(net), "ours": net}, Workload(net), 4, torch.device("cpu"), 1)
+    assert found == {"plain": (1.0, True), "ours": (2.0, False)}
+
+
+def test_channels_last_changes_only_the_layout(net):
+    plain, batch, layouts = Plain(net), Workload(net).batch(4), []
+    twin = plain.in_channels_last()
+    twin.observer = lambda step, inputs, outputs: layouts.append(outputs[0].stride(1))
+    torch.testing.assert_close(gradients(twin, batch), gradients(plain, batch), rtol=1e-3, atol=1e-4)
+    assert layouts[0] == 1 and all(weight.is_contiguous() for weight in plain.parameters())
 
 
 def test_samples_keep_their_labels(net, tmp_path):
