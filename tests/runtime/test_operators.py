@@ -99,7 +99,7 @@ def test_rewritten_modules_pass_a_sample_of_onnxs_cases(onnx_cases, tmp_path):
     ("name", "gates", "options"),
     [
         ("RNN", 1, ""),
-        ("RNN", 1, ', activations=["LeakyRelu", "Relu"], activation_alpha=[0.3], clip=0.7'),
+        ("RNN", 1, ', activations=["LeakyRelu", "Relu"], activation_alpha=[0.3, 0.0], clip=0.7'),
         ("GRU", 3, ""),
         ("GRU", 3, ", linear_before_reset=1"),
         ("LSTM", 4, ""),
