@@ -11,6 +11,17 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def checked_passes(request, monkeypatch):
+    """Checks the graph after every pass, in the tests of the compiler and of what it generates."""
+    if request.path.parent.name in ("passes", "importers", "export", "runtime"):
+        from ir_checks import checking
+
+        from comet_graph.passes import pipeline
+
+        monkeypatch.setattr(pipeline, "run", checking(pipeline.run))
+
+
 @pytest.fixture
 def cli(tmp_path, monkeypatch):
     """Runs the command line in an empty folder and returns what it printed. A traceback fails the test."""
