@@ -5,26 +5,49 @@ docs/codec.md describes the rounding and the byte format.
 
 from comet_graph.codec.exact import apply_mask, pack_mask, pack_offsets, unpack_mask, unpack_offsets
 from comet_graph.codec.grid import Grid, Symbols
-from comet_graph.codec.lossy import compress, decode, decompress, encode, statistics
+from comet_graph.codec.lossy import compress, decode, decompress, encode, rms_step, statistics
+from comet_graph.codec.norms import (
+    fuses,
+    moments,
+    norm_correction,
+    norm_gradient,
+    norm_sums,
+    norm_table,
+    normalise,
+    normalise_and_encode,
+)
 from comet_graph.codec.packed import CODERS, Packed, PackedBits
 from comet_graph.codec.seeds import mix
+from comet_graph.codec.vectors import Moments, NormSettings, Vector
 from comet_graph.codec.window import Window
 
 __all__ = [
     "CODERS",
     "Grid",
+    "Moments",
+    "NormSettings",
     "Packed",
     "PackedBits",
     "Symbols",
+    "Vector",
     "Window",
     "apply_mask",
     "compress",
     "decode",
     "decompress",
     "encode",
+    "fuses",
     "mix",
+    "moments",
+    "norm_correction",
+    "norm_gradient",
+    "norm_sums",
+    "norm_table",
+    "normalise",
+    "normalise_and_encode",
     "pack_mask",
     "pack_offsets",
+    "rms_step",
     "statistics",
     "unpack_mask",
     "unpack_offsets",

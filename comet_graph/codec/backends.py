@@ -3,6 +3,7 @@
 import functools
 import importlib
 import warnings
+from collections.abc import Hashable
 from typing import Protocol
 
 import torch
@@ -12,7 +13,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from comet_graph.codec import reference, shapes_only
 from comet_graph.codec.grid import Grid
 from comet_graph.codec.layout import Layout
-from comet_graph.codec.packed import Buffer, Packed
+from comet_graph.codec.packed import Buffer, Packed, PackedBits
+from comet_graph.codec.vectors import Moments, NormSettings
 from comet_graph.codec.window import WindowTables
 from comet_graph.errors import CometWarning
 
@@ -25,7 +27,7 @@ class Backend(Protocol):
     that `out` begins with. Per-channel tensors are contiguous float32, with 1 or `layout.channels` entries.
     """
 
-    def encode(self, x: Tensor, layout: Layout, grid: Grid, coder: str) -> Buffer: ...
+    def encode(self, x: Tensor, layout: Layout, grid: Grid, coder: str, site: Hashable) -> Buffer: ...
 
     def decode(
         self, packed: Packed, start: int, out: Tensor, scale: Tensor | None, offset: Tensor | None, rectify: bool
@@ -33,6 +35,8 @@ class Backend(Protocol):
         """`scale` and `offset` come together or not at all. `start` and out's size are multiples of `columns`."""
 
     def statistics(self, x: Tensor) -> Tensor: ...
+
+    def rms_step(self, x: Tensor, factor: float) -> Tensor | float: ...
 
     def pack_mask(self, x: Tensor, words: Tensor) -> None:
         """x is bool or floating point. Fills all of `words`."""
@@ -46,6 +50,54 @@ class Backend(Protocol):
         """Element i belongs to output pixel i // inner % len(tables.corners). Fills all of `words`."""
 
     def unpack_offsets(self, words: Tensor, tables: WindowTables, inner: int, start: int, out: Tensor) -> None: ...
+
+    # `norms.py` describes the rest. Their tensors pass its `fuses`, and their vectors are float32.
+
+    def moments(self, x: Tensor) -> Moments: ...
+
+    def norm_table(
+        self,
+        found: Moments,
+        used: Moments,
+        weight: Tensor,
+        bias: Tensor,
+        running: Moments | None,
+        settings: NormSettings,
+    ) -> Tensor: ...
+
+    def normalise(
+        self, x: Tensor, layout: Layout, table: Tensor, addend: Tensor | None, leak: float, out: Tensor
+    ) -> None: ...
+
+    def normalise_and_encode(
+        self,
+        x: Tensor,
+        layout: Layout,
+        table: Tensor,
+        addend: Tensor | None,
+        leak: float,
+        out: Tensor,
+        grid: Grid,
+        coder: str,
+        site: Hashable,
+    ) -> Buffer: ...
+
+    def norm_sums(
+        self,
+        packed: Packed,
+        table: Tensor,
+        grad: Tensor,
+        extra: Tensor | None,
+        gate: Tensor | PackedBits | None,
+        leak: float,
+        out: Tensor | None,
+        sums: Tensor | None,
+    ) -> Tensor: ...
+
+    def norm_correction(self, sums: Tensor, table: Tensor, share: float) -> tuple[Tensor, Tensor]:
+        """`share` is each value's in its channel's statistics."""
+
+    def norm_gradient(self, packed: Packed, table: Tensor, grad: Tensor, out: Tensor) -> None: ...
 
 
 def backend_for(x: Tensor) -> Backend:

@@ -14,6 +14,8 @@ from comet_graph.errors import CometError
 COUNTER_FACTOR = 0x9E3779B1
 MIX_FACTORS = (0x85EBCA6B, 0xC2B2AE35)
 
+LEAST_RMS = 1e-30  # keeps the step of an all-zero tensor usable
+
 _LARGEST_STEP = float(np.finfo(np.float32).max)
 _SMALLEST_STEP = 2.0**-120  # below this, half a step and its reciprocal leave float32's normal range
 

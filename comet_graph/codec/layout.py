@@ -93,6 +93,16 @@ def layout_of(shape: torch.Size, strides: tuple[int, ...], per_channel: bool = F
     return Layout(shape, strides, count, columns, channels, inner, -(-blocks // BLOCK))
 
 
+@functools.lru_cache(maxsize=4096)
+def layout_by_channel(shape: torch.Size, strides: tuple[int, ...]) -> Layout | None:
+    """A column for each channel, however few the rows. None unless the tensor is dense with channels innermost."""
+    if len(shape) < 2 or shape[1] < 2 or strides[1] != 1 or 0 in shape or not _is_dense(shape, strides):
+        return None
+    count, channels = math.prod(shape), shape[1]
+    blocks = -(-count // (BLOCK * channels)) * channels
+    return Layout(shape, strides, count, channels, channels, 1, -(-blocks // BLOCK))
+
+
 def _columns(shape: torch.Size, strides: tuple[int, ...], per_channel: bool) -> int:
     """Values of one channel or feature are alike, so blocks run across them where these are innermost."""
     if len(shape) > 1 and shape[1] > 1 and strides[1] == 1:

@@ -1,15 +1,15 @@
 """Error-bounded compression: checks the arguments and hands the work to a back end."""
 
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor
 
 from comet_graph.codec import backends
 from comet_graph.codec.grid import Grid, Symbols, channel_values
 from comet_graph.codec.layout import Rows, dense, layout_of
-from comet_graph.codec.packed import CODERS, FLOAT_TYPES, FORMAT_VERSION, Buffer, Packed, largest_size
+from comet_graph.codec.packed import CODERS, FLOAT_TYPES, FORMAT_VERSION, Buffer, Packed, check_addressable
 from comet_graph.errors import CometError
-
-_ADDRESSABLE_BYTES = 4 * 2**32  # the directory holds 32-bit word offsets
 
 
 def compress(tensor: Tensor, error_bound: float) -> Packed:
@@ -29,17 +29,19 @@ def decompress(packed: Packed) -> Tensor:
     return decode(packed)
 
 
-def encode(x: Tensor, grid: Grid, coder: str = "blocks") -> Packed:
-    """Round x to `grid` and pack the symbols. The coder changes size and speed, never the decoded values."""
+def encode(x: Tensor, grid: Grid, coder: str = "blocks", site: Hashable = None) -> Packed:
+    """Round x to `grid` and pack the symbols. The coder changes size and speed, never the decoded values.
+
+    `site` names a value that is encoded on every step. A GPU then sizes its room from the step before, and never waits.
+    """
     if coder not in CODERS:
         raise CometError(f"There is no coder {coder!r}. Choose from {', '.join(CODERS)}.")
     x = _dense_floats(x)
     grid = grid.fitted(x)
     layout = layout_of(x.shape, x.stride(), grid.per_channel)
-    if largest_size(layout, x.element_size()) > _ADDRESSABLE_BYTES:
-        raise CometError(f"A tensor of shape {tuple(x.shape)} could pack to over 16 GiB. Compress it in slices.")
+    check_addressable(layout, x.element_size())
     if layout.count:
-        buffer = backends.backend_for(x).encode(x, layout, grid, coder)
+        buffer = backends.backend_for(x).encode(x, layout, grid, coder, site)
     else:
         buffer = Buffer(x.new_empty(0, dtype=torch.uint8))
     return Packed(buffer, layout, x.dtype, grid, coder)
@@ -82,6 +84,12 @@ def statistics(x: Tensor) -> Tensor:
     if not x.numel():
         return x.new_zeros(3, dtype=torch.float32)
     return backends.backend_for(x).statistics(x)
+
+
+def rms_step(x: Tensor, factor: float) -> Tensor | float:
+    """A grid's step of `factor` times the RMS, in one launch. It stays on x's device unless that is the CPU."""
+    x = _dense_floats(x)
+    return backends.backend_for(x).rms_step(x, factor) if x.numel() else factor
 
 
 def _dense_floats(x: Tensor) -> Tensor:

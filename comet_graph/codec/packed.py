@@ -8,6 +8,7 @@ from torch import Tensor
 from comet_graph.codec.grid import Grid
 from comet_graph.codec.layout import Layout
 from comet_graph.codec.window import Window
+from comet_graph.errors import CometError
 
 FORMAT_VERSION = 1
 CODERS = ("blocks", "lorenzo", "entropy")
@@ -33,6 +34,12 @@ def largest_size(layout: Layout, item_size: int) -> int:
     return -(-layout.count * item_size // 4) * 4 + 10 * layout.chunks + SLACK
 
 
+def check_addressable(layout: Layout, item_size: int) -> None:
+    """The directory holds 32-bit word offsets."""
+    if largest_size(layout, item_size) > 4 * 2**32:
+        raise CometError(f"A tensor of shape {tuple(layout.shape)} could pack to over 16 GiB. Compress it in slices.")
+
+
 class Buffer:
     """The bytes of a packed tensor. A back end that learns their number late overrides `settle`."""
 
@@ -42,6 +49,10 @@ class Buffer:
     def settle(self) -> Tensor:
         """The bytes in an allocation of exactly their size. May wait for the device."""
         return self.data
+
+    def expected_size(self) -> int:
+        """Their number or, while only the device knows it, a forecast. Never waits."""
+        return self.data.numel()
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +78,11 @@ class Packed:
     def nbytes(self) -> int:
         """The memory held, without the grid, which the slices of a batch share. May wait for a GPU."""
         return self.buffer.settle().numel()
+
+    @property
+    def expected_bytes(self) -> int:
+        """`nbytes` without waiting: until a GPU has reported, it is what the same site took a step ago."""
+        return self.buffer.expected_size()
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,6 +18,9 @@ TYPES = {
     "encode.cu": FLOATS,
     "decode.cu": FLOATS,
     "statistics.cu": FLOATS,
+    "norm_forward.cu": FLOATS,
+    "norm_backward.cu": FLOATS,
+    "norm_vectors.cu": (torch.float32,),
     "masks.cu": (*FLOATS, torch.bool),
     "offsets.cu": (torch.int64,),
 }

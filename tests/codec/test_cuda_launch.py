@@ -72,6 +72,74 @@ def test_scratch_stays_bounded_when_the_host_runs_ahead(gpu, monkeypatch):
         assert_holds(packed, X * number)
 
 
+def learn(gpu, x, sites):
+    for site in sites:
+        codec.encode(x, Grid(0.2), site=site)
+    gpu.catch_up()
+    gpu.waits.clear()
+
+
+def test_a_site_gets_the_room_that_it_needed_before_and_never_waits(gpu, monkeypatch):
+    monkeypatch.setattr(cuda.scratch, "BACKLOG_BYTES", 0)
+    x = X.repeat(8)
+    learn(gpu, x, range(6))
+    for _ in range(3):
+        held = [codec.encode(x.flip(0), Grid(0.2), site=site) for site in range(6)]
+        rooms = [packed.buffer.data.data_ptr() for packed in held]
+        assert all(allocated(packed) < x.nbytes / 4 and packed.expected_bytes < x.nbytes / 5 for packed in held)
+        assert_holds(held[0], x.flip(0))
+        gpu.catch_up()
+        cuda.release_scratch()
+        assert rooms == [packed.buffer.data.data_ptr() for packed in held], "a good forecast needs no copy"
+    assert not gpu.waits and len(gpu.managed) == 6
+
+
+@pytest.mark.parametrize("coder", ["blocks", "entropy"])
+@pytest.mark.parametrize("scale", [1.3, 40.0, 1e30])
+def test_data_that_overflows_its_room_loses_nothing(gpu, scale, coder):
+    x = X.repeat(3)
+    learn(gpu, x / 4, ["a"])
+    with cases.using(reference):
+        expected = codec.encode(x * scale, Grid(0.2), coder)
+    packed = codec.encode(x * scale, Grid(0.2), coder, site="a")
+    assert 4 * packed.buffer.limit < expected.nbytes
+    assert_holds(packed, x * scale)  # from both places
+    gpu.catch_up()
+    assert_holds(packed, x * scale)  # and after they were joined
+    assert not gpu.waits and allocated(packed) == packed.expected_bytes == expected.nbytes
+    assert not packed.buffer.data[-32:].any()
+    assert allocated(codec.encode(x * scale, Grid(0.2), coder, site="a")) >= expected.nbytes
+
+
+def test_every_limit_around_the_end_of_the_data(gpu, monkeypatch):
+    learn(gpu, X, ["a"])
+    size = codec.compress(X, 0.1).nbytes
+    for limit in range(size - 48, size + 8, 4):
+        monkeypatch.setattr(cuda.scratch, "MARGIN", (limit + 1) / size)
+        packed = codec.encode(X, Grid(0.2), site="a")
+        assert packed.nbytes == size and not packed.buffer.data[-32:].any()
+        assert_holds(packed)
+
+
+def test_without_paging_on_demand_a_site_gets_scratch(gpu):
+    gpu.pages_on_demand = False
+    learn(gpu, X, ["a"])
+    packed = codec.encode(X, Grid(0.2), site="a")
+    assert allocated(packed) > X.nbytes
+    assert_holds(packed)
+
+
+def test_an_overflow_is_not_reused_while_another_stream_reads_it(gpu, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda x, stream: None)
+    home, other = gpu.current_stream, Stream(gpu)
+    learn(gpu, X, ["a"])
+    packed = codec.encode(X * 9, Grid(0.2), site="a")
+    with gpu.on(other):
+        assert_holds(packed, X * 9)
+    del packed
+    assert home.waited_for == [other]
+
+
 def test_more_tensors_than_slots(gpu, monkeypatch):
     monkeypatch.setattr(cuda.scratch, "SLOTS", 3)
     inputs = [X[: 400 * number] for number in range(1, 11)]
@@ -91,11 +159,11 @@ def test_dropping_a_packed_tensor_frees_its_scratch(gpu):
 def test_running_out_of_memory_loses_nothing(gpu, monkeypatch):
     packed = codec.compress(X, 0.1)
 
-    def no_room(x):
+    def no_room(x, size):
         raise torch.OutOfMemoryError
 
     with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
-        patch.setattr(torch.Tensor, "clone", no_room)
+        patch.setattr(torch.Tensor, "new_empty", no_room)
         packed.buffer.settle()
     assert packed.nbytes < X.nbytes / 4
     assert_holds(packed)
@@ -110,7 +178,8 @@ def test_a_copy_is_settled_and_independent(gpu):
 def test_reading_on_another_stream(gpu, monkeypatch):
     home, other, events = gpu.current_stream, Stream(gpu), []
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda x, stream: events.append(("guarded for", stream)))
-    monkeypatch.setattr(torch.Tensor, "clone", lambda x: events.append(("copied on", gpu.current_stream)) or x + 0)
+    copy_ = torch.Tensor.copy_
+    monkeypatch.setattr(torch.Tensor, "copy_", lambda *x: events.append(("copied on", gpu.current_stream)) or copy_(*x))
     packed = codec.compress(X, 0.1)
     gpu.catch_up()
     with gpu.on(other):
@@ -142,7 +211,8 @@ def test_the_stand_in_driver_has_cupys_signatures():
     from cupy.cuda import driver, runtime
 
     names = ("launchKernel", "moduleLoadData", "moduleGetFunction", "ctxGetCurrent", "ctxSetCurrent")
-    for real in (*(getattr(driver, name) for name in names), runtime.setDevice, runtime.free):
+    others = ("setDevice", "free", "deviceGetAttribute", "mallocManaged", "memAdvise", "memcpyAsync")
+    for real in (*(getattr(driver, name) for name in names), *(getattr(runtime, name) for name in others)):
         declared = real.__doc__.split("(")[1].split(")")[0]  # Cython puts the signature first
         ours = inspect.signature(getattr(Gpu, real.__name__)).parameters
         assert len(ours) - 1 == (declared.count(",") + 1 if declared else 0), real.__doc__

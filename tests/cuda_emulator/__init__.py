@@ -23,8 +23,10 @@ cuda = pytest.importorskip("comet_graph.codec.cuda", reason="needs CuPy and NVRT
 if not shutil.which("g++") or int(subprocess.check_output(["g++", "-dumpversion"]).split(b".")[0]) < 12:
     pytest.skip("the warp emulator needs g++ 12 or newer", allow_module_level=True)
 
+from cupy.cuda import runtime  # noqa: E402
+
 from comet_graph.codec import backends  # noqa: E402
-from comet_graph.codec.cuda import backend, compiler, device, scratch  # noqa: E402
+from comet_graph.codec.cuda import backend, compiler, device, overflow, scratch  # noqa: E402
 from cuda_emulator import build  # noqa: E402
 
 CONTEXT = 0xC0DE
@@ -41,6 +43,7 @@ class Stream:
         gpu.streams.append(self)
 
     def synchronize(self):
+        self.gpu.waits.append(0)
         self.gpu.catch_up()
 
     def wait_stream(self, other):
@@ -77,6 +80,13 @@ class Gpu:
         self.capturing = False
         self.pinned = np.zeros(0)
         self.addressed = {}  # tensors whose address was taken
+        self.pages_on_demand = True
+        self.managed = []
+
+    def __getattr__(self, name):
+        if name.startswith("cuda") or name == "memcpyDefault":
+            return getattr(runtime, name)
+        raise AttributeError(name)
 
     def catch_up(self, count=None):
         for launch in self.launches[self.finished : count]:
@@ -103,6 +113,24 @@ class Gpu:
 
     def free(self, address):
         assert address == 0
+
+    def deviceGetAttribute(self, attribute, index):
+        assert attribute == runtime.cudaDevAttrConcurrentManagedAccess
+        return self.pages_on_demand
+
+    def mallocManaged(self, size, flags=1):
+        assert self.ctxGetCurrent() == CONTEXT and self.pages_on_demand
+        self.managed.append(torch.empty(size, dtype=torch.uint8))
+        return self.managed[-1].data_ptr()
+
+    def memAdvise(self, address, size, advice, index):
+        assert (address, size) == (self.managed[-1].data_ptr(), self.managed[-1].numel())
+
+    def memcpyAsync(self, target, source, size, kind, stream):
+        for address in (target, source):
+            start, stop = self._ranges(address.to_bytes(8, "little"))[:2]
+            assert start <= address and address + size <= stop
+        ctypes.memmove(target, source, size)
 
     def ctxGetCurrent(self):
         return getattr(self.thread, "context", 0)
@@ -159,6 +187,7 @@ def emulated_gpu(capability=80, shuffle=True):
         (backend, "_collectors", {}),
         (device, "driver", gpu),
         (device, "runtime", gpu),
+        (overflow, "runtime", gpu),
         (device, "compile_source", gpu.compile_source),
         (device, "_current_stream_handle", lambda index: gpu.current_stream.handle),
         (scratch, "_pinned_words", gpu.pinned_words),

@@ -20,6 +20,7 @@ template <class T> T max(T a, T b) { return a < b ? b : a; }
 inline int abs(int value) { return value < 0 ? -value : value; }
 inline float fabsf(float value) { return __builtin_fabsf(value); }
 inline float fmaxf(float a, float b) { return __builtin_fmaxf(a, b); }
+inline float sqrtf(float value) { return __builtin_sqrtf(value); }
 inline double sqrt(double value) { return __builtin_sqrt(value); }
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
@@ -48,6 +49,8 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
 }
 
 inline void __stwb(uint4* address, uint4 value) { *address = value; }
+template <class T> T __ldcg(const T* address) { return *address; }
+inline void __threadfence() {}
 
 template <class T> __attribute__((no_sanitize("thread"))) T atomicAdd(T* address, T value) {
     warps::note_atomic(address, sizeof(T));

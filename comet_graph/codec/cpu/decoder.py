@@ -10,7 +10,7 @@ from comet_graph.codec.cpu.floats import from_stored, stored_type, to_stored
 from comet_graph.codec.cpu.kernels import Field, read_job, shared_parts
 from comet_graph.codec.cpu.rounding import Rounding
 from comet_graph.codec.cpu.tensor_kernel import TensorKernel
-from comet_graph.codec.cpu.tiles import STRIP, marked_slots
+from comet_graph.codec.cpu.tiles import STRIP, Strips, marked_slots
 from comet_graph.codec.cpu.values import I16, I32, I64, Value
 from comet_graph.codec.grid import Symbols
 from comet_graph.codec.layout import BLOCK
@@ -32,18 +32,21 @@ class DecodeFields(NamedTuple):
 
 
 def decode(code: Code, job: Array, dtype: torch.dtype, symbols: Symbols) -> None:
-    decoder = _Decoder(code, job, dtype, symbols)
+    decoder = Decoder(code, job, dtype, symbols)
     with shared_parts(code, job, decoder.parts) as part, code.loop(*decoder.chunks_of(part)) as chunk:
         decoder.read(chunk)
 
 
-class _Decoder(TensorKernel):
+class Decoder(TensorKernel):
     def __init__(self, code: Code, job: Array, dtype: torch.dtype, symbols: Symbols) -> None:
         super().__init__(code, job, dtype, symbols)
         self._fields = read_job(self.own_fields, DecodeFields)
         self._output = code.array(self._fields.output, stored_type(dtype)).at(-self.geometry.start)
+        self.later_fields = self.own_fields.at(len(DecodeFields._fields))
 
-    def read(self, chunk: Value) -> None:
+    def read(self, chunk: Value) -> Strips:
+        """Hands the chunk's values to `put`, and then those that were stored as they are to `put_exception`."""
+        strips = self.begin(chunk)
         code, words = self.code, self.code.array(self._fields.data, I32)
         source = words.at(words[chunk])
         count, stored = source[0] & 255, code.stack(I64, 1)
@@ -53,9 +56,27 @@ class _Decoder(TensorKernel):
             with coded:
                 gap = count * (self.dtype.itemsize + 2)
                 code.call(self._fields.read_chunk, ReadJob(source.address, gap, self.tile.address, stored.address))
-                self._restore(chunk)
+                self._restore(strips)
         with code.when(count > 0):
             self._restore_exceptions(chunk, code.array(stored[0], self._output.element), count)
+        return strips
+
+    def put(self, strips: Strips, element: Value, place: Value, values: Value, lanes: Value) -> None:
+        self._output.prefetch(element + strips.to_next_chunk)
+        self._output.store_some(element, to_stored(values, self.dtype), lanes)
+
+    def put_exception(self, element: Value, slot: Value, stored: Array) -> None:
+        self._output[element] = stored[0]
+        with self.code.when((self._fields.rescaled | self._fields.rectify) != 0):
+            self._output.store(element, to_stored(self.transformed(element, stored)[0], self.dtype).shuffle([0]))
+
+    def transformed(self, element: Value, stored: Array) -> tuple[Value, Value]:
+        """What a value that was stored as it is decodes to, and its side of the origin, in every lane."""
+        rounding = self._rounding(element // self.geometry.inner % self.geometry.channels, self.code.value(1))
+        x = from_stored(stored.load(0, 1).shuffle([0] * STRIP), self.dtype)
+        values = (self._fields.rescaled != 0).select((x - rounding.origin) * rounding.scale + rounding.offset, x)
+        side = rounding.side(x)
+        return self._rectified(rounding, values, side <= 0), side
 
     def _rounding(self, channel: Value, count: Value) -> Rounding:
         lanes, fields = self.lanes(channel, count), self._fields
@@ -69,15 +90,13 @@ class _Decoder(TensorKernel):
             return values
         return self.code.choose(self._fields.rectify != 0, lambda: rounding.rectify(values, off), lambda: values)
 
-    def _restore(self, chunk: Value) -> None:
-        strips = self.begin(chunk)
+    def _restore(self, strips: Strips) -> None:
         with strips.each() as strip:
             rounding = self._rounding(strip.channel, strip.lanes)
             with strips.rows(strip) as (element, place):
-                self._output.prefetch(element + strips.to_next_chunk)
                 symbols = self.tile.load(place, STRIP)
                 values = self._rectified(rounding, rounding.restore(symbols, self.dither(place)), symbols <= 0)
-                self._output.store_some(element, to_stored(values, self.dtype), strip.lanes)
+                self.put(strips, element, place, values, strip.lanes)
 
     def _restore_exceptions(self, chunk: Value, stored: Array, count: Value) -> None:
         code, geometry = self.code, self.geometry
@@ -85,16 +104,7 @@ class _Decoder(TensorKernel):
         with code.loop(0, (count == RAW).select(0, count)) as listed:
             self.mark(stored.at(count).view(I16)[listed])
         index = code.variable(0)
-        with marked_slots(code, geometry, chunk, self.marks) as (_, element):
+        with marked_slots(code, geometry, chunk, self.marks) as (slot, element):
             with code.when((element >= geometry.start) & (element < geometry.stop)):
-                self._output[element] = stored[index.value]
-                with code.when((self._fields.rescaled | self._fields.rectify) != 0):
-                    self._transform_exception(element)
+                self.put_exception(element, slot, stored.at(index.value))
             index.value += 1
-
-    def _transform_exception(self, element: Value) -> None:
-        rounding = self._rounding(element // self.geometry.inner % self.geometry.channels, self.code.value(1))
-        x = from_stored(self._output.load(element, 1).shuffle([0] * STRIP), self.dtype)
-        values = (self._fields.rescaled != 0).select((x - rounding.origin) * rounding.scale + rounding.offset, x)
-        values = self._rectified(rounding, values, rounding.side(x) <= 0)
-        self._output.store(element, to_stored(values, self.dtype).shuffle([0]))

@@ -35,34 +35,35 @@ def largest_part(item_size: int) -> int:
 
 
 def encode(code: Code, job: Array, dtype: torch.dtype, symbols: Symbols) -> None:
-    """A thread writes a part to its stack, then reserves that many bytes of the output and copies it there."""
-    encoder = _Encoder(code, job, dtype, symbols)
-    fields = encoder.fields
-    directory, size = code.array(fields.directory, I32), code.array(fields.size, I64)
-    staging = code.stack(I8, largest_part(dtype.itemsize) + _SPARE_BYTES)
-    with shared_parts(code, job, encoder.parts, lambda: size.load_atomically(0) < fields.size_limit) as part:
-        first, last = encoder.chunks_of(part)
-        used = code.variable(0)
-        with code.loop(first, last) as chunk:
-            directory[chunk] = used.value >> 2
-            used.value += encoder.write(chunk, staging.at(used.value))
-        reserved = size.add_atomically(0, used.value)
-        code.array(fields.output + reserved, I8).copy_from(staging, used.value)
-        with code.loop(first, last) as chunk:
-            directory[chunk] += reserved >> 2
+    Encoder(code, job, dtype, symbols).run()
 
 
-class _Encoder(TensorKernel):
+class Encoder(TensorKernel):
     def __init__(self, code: Code, job: Array, dtype: torch.dtype, symbols: Symbols) -> None:
         super().__init__(code, job, dtype, symbols)
         self.fields = read_job(self.own_fields, EncodeFields)
         self._source = code.array(self.fields.source, stored_type(dtype))
         self._exceptions = code.variable(0)
 
-    def write(self, chunk: Value, out: Array) -> Value:
+    def run(self) -> None:
+        """A thread writes a part to its stack, then reserves that many bytes of the output and copies it there."""
+        code, fields = self.code, self.fields
+        directory, size = code.array(fields.directory, I32), code.array(fields.size, I64)
+        staging = code.stack(I8, largest_part(self.dtype.itemsize) + _SPARE_BYTES)
+        with shared_parts(code, self.job, self.parts, lambda: size.load_atomically(0) < fields.size_limit) as part:
+            first, last = self.chunks_of(part)
+            used = code.variable(0)
+            with code.loop(first, last) as chunk:
+                directory[chunk] = used.value >> 2
+                used.value += self.write(chunk, self.begin(chunk), staging.at(used.value))
+            reserved = size.add_atomically(0, used.value)
+            code.array(fields.output + reserved, I8).copy_from(staging, used.value)
+            with code.loop(first, last) as chunk:
+                directory[chunk] += reserved >> 2
+
+    def write(self, chunk: Value, strips: Strips, out: Array) -> Value:
         """Returns the chunk's size in bytes."""
         code, item_size = self.code, self.dtype.itemsize
-        strips = self.begin(chunk)
         with code.when(strips.elements.value < CHUNK):
             self.tile.fill(CHUNK, 0)
         self.marks.fill(BLOCK, 0)

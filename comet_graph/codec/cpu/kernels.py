@@ -29,7 +29,8 @@ COUNTER_STRIDE = 8  # words, so that each has a cache line of its own
 
 # Read on import, so that it describes the code in memory even if the package is upgraded meanwhile.
 _HERE = Path(__file__).parent
-_SOURCES = sorted([*_HERE.glob("*.py"), *(_HERE.parent / name for name in ("grid.py", "layout.py", "packed.py"))])
+_SHARED_SOURCES = ("grid.py", "layout.py", "vectors.py", "packed.py")
+_SOURCES = sorted([*_HERE.glob("*.py"), *(_HERE.parent / name for name in _SHARED_SOURCES)])
 _SOURCE_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
 
 _writers: dict[str, Callable[[Code, Array], None]] = {}

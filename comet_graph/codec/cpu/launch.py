@@ -2,19 +2,21 @@
 
 import array
 import ctypes
+import functools
 import math
 import struct
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 
 from comet_graph.codec.cpu import chunks, decoder, elementwise, encoder
 from comet_graph.codec.cpu.elementwise import MaskJob, OffsetJob, StatisticsJob
-from comet_graph.codec.cpu.kernels import compiled
+from comet_graph.codec.cpu.kernels import MachineCode, compiled
 from comet_graph.codec.cpu.rounding import GridFields
 from comet_graph.codec.cpu.threads import new_counters, run, thread_count
 from comet_graph.codec.cpu.tiles import Geometry
-from comet_graph.codec.grid import Grid
+from comet_graph.codec.grid import LEAST_RMS, Grid
 from comet_graph.codec.layout import Layout
 from comet_graph.codec.packed import SLACK, Buffer, Packed, largest_size
 from comet_graph.codec.seeds import dither_keys
@@ -23,7 +25,7 @@ from comet_graph.codec.window import WindowTables
 _LEAST_PIECE = 2**16  # bytes
 
 
-class _Tables:
+class Tables:
     """Addresses and lengths of float32 tables. Plain numbers stay valid for as long as this object lives."""
 
     def __init__(self) -> None:
@@ -41,16 +43,27 @@ class _Tables:
         return GridFields(*self.of(grid.step), *origin, self.of(grid.below)[0], *dither)
 
 
+def bits_of(number: float) -> int:
+    """A float64 as a job's field."""
+    return struct.unpack("q", struct.pack("d", number))[0]
+
+
+@functools.lru_cache(maxsize=4096)
 def _geometry(layout: Layout, start: int, stop: int, per_channel: bool) -> Geometry:
     channels, inner = (layout.channels, layout.inner) if per_channel else (1, layout.count)
     return Geometry(layout.count, layout.columns, channels, inner, start, stop, *layout.chunk_range(start, stop))
 
 
-def encode(x: Tensor, layout: Layout, grid: Grid, coder: str) -> Buffer:
+def encode(x: Tensor, layout: Layout, grid: Grid, coder: str, site: Hashable) -> Buffer:
+    return run_encoder(compiled(encoder.encode, x.dtype, grid.symbols), x, layout, grid, coder, ())
+
+
+def run_encoder(
+    kernel: MachineCode, x: Tensor, layout: Layout, grid: Grid, coder: str, later_fields: tuple[int, ...]
+) -> Buffer:
     """Fills pieces of scratch with about 4 bits per value each, usually one, then joins them at their exact size."""
-    kernel = compiled(encoder.encode, x.dtype, grid.symbols)
     write_chunk = compiled(chunks.write_chunk, coder, layout.columns == 1)
-    tables, threads = _Tables(), thread_count(layout.count)
+    tables, threads = Tables(), thread_count(layout.count)
     job = (*_geometry(layout, 0, layout.count, grid.per_channel), *tables.grid_fields(grid))
     allowance = max(layout.count // 2, _LEAST_PIECE)
     # Every thread may start one more part just short of the allowance.
@@ -64,7 +77,7 @@ def encode(x: Tensor, layout: Layout, grid: Grid, coder: str) -> Buffer:
         scratch, before = x.new_empty(room, dtype=torch.uint8), size.value
         output = (scratch.data_ptr() - before, ctypes.addressof(size), before + allowance)
         fields = encoder.EncodeFields(x.data_ptr(), write_chunk.address, directory.buffer_info()[0], *output)
-        run(kernel, job + fields, threads, counters)
+        run(kernel, job + fields + later_fields, threads, counters)
         pieces.append((scratch, scratch.data_ptr(), size.value - before))
         if size.value - before < allowance:  # a piece that isn't full was the last
             break
@@ -79,27 +92,47 @@ def encode(x: Tensor, layout: Layout, grid: Grid, coder: str) -> Buffer:
 
 
 def decode(packed: Packed, start: int, out: Tensor, scale: Tensor | None, offset: Tensor | None, rectify: bool) -> None:
-    tables, count = _Tables(), out.numel()
-    grid = tables.grid_fields(packed.grid)
-    scales = tables.of(1.0 if scale is None else scale)
-    offsets: tuple[int, int] = (grid.origin, grid.origin_entries) if offset is None else tables.of(offset)
-    per_channel = max(grid.step_entries, grid.origin_entries, scales[1], offsets[1]) > 1
-    read_chunk = compiled(chunks.read_chunk, packed.coder, packed.layout.columns == 1)
-    fields = decoder.DecodeFields(
-        packed.buffer.data.data_ptr(), read_chunk.address, out.data_ptr(), *scales, *offsets, scale is not None, rectify
-    )
-    job = (*_geometry(packed.layout, start, start + count, per_channel), *grid, *fields)
+    tables, count = Tables(), out.numel()
+    scales, offsets = (None, None) if scale is None or offset is None else (tables.of(scale), tables.of(offset))
+    job = decoding_job(packed, tables, start, start + count, out.data_ptr(), scales, offsets, rectify)
     run(compiled(decoder.decode, packed.dtype, packed.grid.symbols), job, thread_count(count))
 
 
+def decoding_job(
+    packed: Packed,
+    tables: Tables,
+    start: int,
+    stop: int,
+    output: int,
+    scales: tuple[int, int] | None,
+    offsets: tuple[int, int] | None,
+    rectify: bool,
+) -> tuple[int, ...]:
+    """A Geometry, GridFields and DecodeFields."""
+    grid, rescaled = tables.grid_fields(packed.grid), scales is not None
+    scales, offsets = scales or tables.of(1.0), offsets or (grid.origin, grid.origin_entries)
+    per_channel = max(grid.step_entries, grid.origin_entries, scales[1], offsets[1]) > 1
+    read_chunk = compiled(chunks.read_chunk, packed.coder, packed.layout.columns == 1)
+    fields = (packed.buffer.data.data_ptr(), read_chunk.address, output, *scales, *offsets, rescaled, rectify)
+    return *_geometry(packed.layout, start, stop, per_channel), *grid, *fields
+
+
 def statistics(x: Tensor) -> Tensor:
+    return x.new_tensor(_statistics(x), dtype=torch.float32)
+
+
+def rms_step(x: Tensor, factor: float) -> float:
+    rms = array.array("f", (max(_statistics(x)[0], LEAST_RMS), factor))
+    return array.array("f", (rms[0] * rms[1],))[0]  # rounded as on other devices
+
+
+def _statistics(x: Tensor) -> tuple[float, float, float]:
     count = x.numel()
     results = array.array("d", bytes(32 * -(-count // elementwise.PART)))
     job = StatisticsJob(count, x.data_ptr(), results.buffer_info()[0])
     run(compiled(elementwise.statistics, x.dtype), job, thread_count(count))
-    squares, finite, non_zero = (sum(results[field::4]) for field in range(3))
-    finite = max(finite, 1)
-    return x.new_tensor([math.sqrt(squares / finite), non_zero / finite, max(results[3::4])], dtype=torch.float32)
+    finite = max(sum(results[1::4]), 1)
+    return math.sqrt(sum(results[::4]) / finite), sum(results[2::4]) / finite, max(results[3::4])
 
 
 def pack_mask(x: Tensor, words: Tensor) -> None:
@@ -113,8 +146,7 @@ def unpack_mask(words: Tensor, start: int, out: Tensor) -> None:
 
 
 def apply_mask(words: Tensor, start: int, grad: Tensor, scale: float, out: Tensor) -> None:
-    (scale_bits,) = struct.unpack("q", struct.pack("d", scale))
-    job = MaskJob(out.numel(), words.data_ptr(), start, grad.data_ptr(), out.data_ptr(), scale_bits)
+    job = MaskJob(out.numel(), words.data_ptr(), start, grad.data_ptr(), out.data_ptr(), bits_of(scale))
     run(compiled(elementwise.apply_mask, out.dtype), job, thread_count(job.length))
 
 

@@ -18,7 +18,7 @@ class TensorKernel:
     """Its job is a Geometry, then GridFields, then the fields of its own direction."""
 
     def __init__(self, code: Code, job: Array, dtype: torch.dtype, symbols: Symbols) -> None:
-        self.code, self.dtype, self.symbols = code, dtype, symbols
+        self.code, self.job, self.dtype, self.symbols = code, job, dtype, symbols
         self.geometry = read_job(job, Geometry)
         self.grid = read_job(job.at(len(Geometry._fields)), GridFields)
         self.own_fields = job.at(len(Geometry._fields) + len(GridFields._fields))

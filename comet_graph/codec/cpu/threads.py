@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from comet_graph.codec.cpu.kernels import COUNTER_STRIDE, MachineCode, Team
+from comet_graph.codec.cpu.kernels import COUNTER_STRIDE, MachineCode
 
 _LEAST_SHARED = 2**16  # elements; with fewer, waking threads costs more than it saves
 _IMPORTED_BY = os.getpid()
@@ -28,7 +28,7 @@ def run(kernel: MachineCode, job: Iterable[int], threads: int, counters: array.a
     """Each thread calls the kernel and takes parts of the job. An earlier run's `counters` resume it."""
     counters = counters or new_counters(threads)
     openmp = _openmp() if threads > 1 and os.getpid() == _IMPORTED_BY else None  # its pool doesn't survive a fork
-    team = Team(threads, openmp.thread_number if openmp else 0, counters.buffer_info()[0])
+    team = (threads, openmp.thread_number if openmp else 0, counters.buffer_info()[0])  # see `kernels.Team`
     words = array.array("q", (*team, *job))
     address = words.buffer_info()[0] + len(team) * words.itemsize
     if threads == 1:
@@ -41,6 +41,12 @@ def run(kernel: MachineCode, job: Iterable[int], threads: int, counters: array.a
             kernel.call(address)
         finally:  # the caller frees the tensors next
             wait([worker for worker in workers if not worker.cancel()])
+
+
+def run_alone(kernel: MachineCode, job: Iterable[int]) -> None:
+    """For a kernel that doesn't share its work."""
+    words = array.array("q", job)
+    kernel.call(words.buffer_info()[0])
 
 
 class _OpenMp(NamedTuple):

@@ -105,6 +105,9 @@ class Value:
     def floor(self) -> "Value":
         return self._intrinsic("floor")
 
+    def sqrt(self) -> "Value":
+        return self._intrinsic("sqrt")
+
     def popcount(self) -> "Value":
         return self._intrinsic("ctpop")
 

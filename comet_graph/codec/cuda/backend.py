@@ -1,5 +1,7 @@
 """The functions of `backends.Backend`. Each queues kernels and returns; float64 goes to the reference back end."""
 
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor
 
@@ -7,10 +9,10 @@ from comet_graph.codec import reference
 from comet_graph.codec.cuda import jobs
 from comet_graph.codec.cuda.compiler import GROUPS, TALLY_BYTES, VECTORS
 from comet_graph.codec.cuda.device import Device, EntryPoint
-from comet_graph.codec.cuda.scratch import Collector, LateBuffer
+from comet_graph.codec.cuda.scratch import NO_LIMIT, Collector, LateBuffer
 from comet_graph.codec.grid import Grid
 from comet_graph.codec.layout import Layout
-from comet_graph.codec.packed import CODERS, Buffer, Packed, largest_size
+from comet_graph.codec.packed import CODERS, Buffer, Packed
 from comet_graph.codec.window import WindowTables
 
 _STRETCH_BYTES = 32 * 16 * VECTORS  # what a warp loads at once
@@ -19,49 +21,78 @@ _STATISTICS_WARPS = 2048  # 4 MiB in flight. It is the same on every GPU, so tha
 _collectors: dict[torch.device, Collector] = {}
 
 
-def encode(x: Tensor, layout: Layout, grid: Grid, coder: str) -> Buffer:
+def encode(x: Tensor, layout: Layout, grid: Grid, coder: str, site: Hashable) -> Buffer:
     if x.dtype == torch.float64:
-        return reference.encode(x, layout, grid, coder)
-    collector = _collector(x.device)
+        return reference.encode(x, layout, grid, coder, site)
+    return launch_encoder(jobs.ENCODE, x, layout, grid, coder, site, ())
+
+
+def launch_encoder(
+    kernel: EntryPoint, x: Tensor, layout: Layout, grid: Grid, coder: str, site: Hashable, later_fields: jobs.Fields
+) -> Buffer:
+    collector = collector_for(x.device)
     rest = (*jobs.shape_fields(layout, grid.per_channel), *jobs.grid_fields(grid), layout.chunks, CODERS.index(coder))
 
-    def launch(scratch: int, progress: int, size: int) -> None:
-        collector.device.launch(jobs.ENCODE, x.dtype, layout.chunks, x.data_ptr(), scratch, progress, size, *rest)
+    def launch(*places: int) -> None:
+        collector.device.launch(kernel, x.dtype, layout.chunks, x.data_ptr(), *places, *rest, *later_fields)
 
-    return collector.fill(largest_size(layout, x.element_size()), launch)
+    return collector.fill(layout, x.element_size(), site, launch)
 
 
 def decode(packed: Packed, start: int, out: Tensor, scale: Tensor | None, offset: Tensor | None, rectify: bool) -> None:
     if out.dtype == torch.float64:
         return reference.decode(packed, start, out, scale, offset, rectify)
-    collector, grid, stop = _collector(out.device), packed.grid, start + out.numel()
+    affine = None if scale is None else (*jobs.table_fields(scale), *jobs.table_fields(offset))
+    launch_decoder(jobs.DECODE, packed, start, out, affine, rectify, ())
+
+
+def launch_decoder(
+    kernel: EntryPoint,
+    packed: Packed,
+    start: int,
+    out: Tensor | None,
+    affine: jobs.Fields | None,
+    rectify: bool,
+    later_fields: jobs.Fields,
+    warps: int | None = None,
+) -> None:
+    """`affine` is the fields of two tables, scale and offset. With no `out`, the range is the whole tensor."""
+    collector, grid, layout = collector_for(packed.device), packed.grid, packed.layout
     collector.collect()
-    data = packed.buffer.readable() if isinstance(packed.buffer, LateBuffer) else packed.buffer.data
+    buffer = packed.buffer
+    data, overflow, limit = buffer.readable() if isinstance(buffer, LateBuffer) else (buffer.data, None, NO_LIMIT)
     if data.data_ptr() % 4:  # bytes that were cut out of a larger tensor
         data = data.clone()
-    first_chunk, last_chunk = packed.layout.chunk_range(start, stop)
-    per_channel = grid.per_channel or any(table is not None and table.numel() > 1 for table in (scale, offset))
+    stop = layout.count if out is None else start + out.numel()
+    first_chunk, last_chunk = layout.chunk_range(start, stop)
+    tables = affine or (*jobs.table_fields(1.0), *jobs.table_fields(grid.origin))
     collector.device.launch(
-        jobs.DECODE,
-        out.dtype,
-        last_chunk - first_chunk,
-        *(data.data_ptr(), data.numel() // 4, out.data_ptr(), start, stop),
-        *jobs.shape_fields(packed.layout, per_channel),
+        kernel,
+        packed.dtype,
+        warps or last_chunk - first_chunk,
+        *(data.data_ptr(), overflow.address if overflow else 0, limit, data.numel() // 4),
+        *(0 if out is None else out.data_ptr(), start, stop),
+        *jobs.shape_fields(layout, grid.per_channel or any(tables[1::3])),
         *jobs.grid_fields(grid),
-        *jobs.table_fields(1.0 if scale is None else scale),
-        *jobs.table_fields(grid.origin if offset is None else offset),
-        *(first_chunk, last_chunk, CODERS.index(packed.coder), scale is not None, rectify),
+        *tables,
+        *(first_chunk, last_chunk, CODERS.index(packed.coder), affine is not None, rectify),
+        *later_fields,
     )
 
 
 def statistics(x: Tensor) -> Tensor:
-    if x.dtype == torch.float64:
-        return reference.statistics(x)
-    device, warps = _device(x.device), min(_stretches(x), _STATISTICS_WARPS)
-    tallies, out = x.new_empty(warps * TALLY_BYTES, dtype=torch.uint8), x.new_empty(3, dtype=torch.float32)
-    job = (x.data_ptr(), x.numel(), tallies.data_ptr(), warps, out.data_ptr())
-    device.launch(jobs.TALLY, x.dtype, warps, *job)
-    device.launch(jobs.SUMMARISE, x.dtype, 1, *job)
+    return reference.statistics(x) if x.dtype == torch.float64 else _statistics(x, 1.0)[:3]
+
+
+def rms_step(x: Tensor, factor: float) -> Tensor:
+    return reference.rms_step(x, factor) if x.dtype == torch.float64 else _statistics(x, factor)[3]
+
+
+def _statistics(x: Tensor, factor: float) -> Tensor:
+    collector, warps = collector_for(x.device), min(_stretches(x), _STATISTICS_WARPS)
+    tallies, out = x.new_empty(warps * TALLY_BYTES, dtype=torch.uint8), x.new_empty(4, dtype=torch.float32)
+    job = (x.data_ptr(), x.numel(), tallies.data_ptr(), warps, collector.cursor(), out.data_ptr(), factor)
+    collector.device.launch(jobs.STATISTICS, x.dtype, warps, *job)
     return out
 
 
@@ -116,8 +147,8 @@ def release_scratch() -> None:
 
 
 def _device(place: torch.device) -> Device:
-    return _collector(place).device
+    return collector_for(place).device
 
 
-def _collector(place: torch.device) -> Collector:
+def collector_for(place: torch.device) -> Collector:
     return _collectors.get(place) or _collectors.setdefault(place, Collector(Device(place.index), place))

@@ -7,7 +7,8 @@ import torch
 from cupy.cuda import nvrtc
 
 from comet_graph.codec import packed
-from comet_graph.codec.grid import COUNTER_FACTOR, MIX_FACTORS, Symbols
+from comet_graph.codec.grid import COUNTER_FACTOR, LEAST_RMS, MIX_FACTORS, Symbols
+from comet_graph.codec.vectors import Vector
 from comet_graph.errors import CometError
 
 SOURCES = Path(__file__).with_name("kernels")
@@ -39,9 +40,11 @@ def definitions(dtype: torch.dtype) -> list[str]:
         **{name: getattr(packed, name) for name in _FORMAT_CONSTANTS},
         **{coder.upper(): number for number, coder in enumerate(packed.CODERS)},
         **{symbols.name: symbols.value for symbols in Symbols},
+        **{vector.name: vector.value for vector in Vector},
         **{name: number for number, name in enumerate(ELEMENT_NAMES.values(), 1)},
         "ELEMENT": ELEMENT_NAMES.get(dtype, 0),
         "SYMBOL_LIMIT": f"{packed.SYMBOL_LIMIT}f",
+        "LEAST_RMS": f"{LEAST_RMS}f",
         "COUNTER_FACTOR": f"{COUNTER_FACTOR}u",
         "FIRST_MIX_FACTOR": f"{MIX_FACTORS[0]}u",
         "SECOND_MIX_FACTOR": f"{MIX_FACTORS[1]}u",

@@ -45,11 +45,16 @@ class Device:
         if driver.ctxGetCurrent() == self.context:
             driver.launchKernel(*arguments)
         else:  # another GPU is current or, in a thread of autograd's that has launched nothing yet, none
-            with self._made_current():
+            with self.made_current():
                 driver.launchKernel(*arguments)
 
+    def copy(self, target: int, source: int, size: int) -> None:
+        """Queue a copy between addresses, for memory that torch doesn't know."""
+        with self.made_current():
+            runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, _current_stream_handle(self.index))
+
     def _load(self, kernel: EntryPoint, dtype: torch.dtype) -> int:
-        with self._made_current():
+        with self.made_current():
             if (kernel.file, dtype) not in self._modules:
                 major, minor = torch.cuda.get_device_capability(self.index)
                 compiled = compile_source(kernel.file, dtype, architecture_for(10 * major + minor))
@@ -58,7 +63,7 @@ class Device:
         return self._functions[kernel, dtype]
 
     @contextlib.contextmanager
-    def _made_current(self) -> Iterator[None]:
+    def made_current(self) -> Iterator[None]:
         previous = driver.ctxGetCurrent()
         driver.ctxSetCurrent(self.context)
         try:

@@ -1,14 +1,31 @@
 """The back end made of torch operations. It runs on any device, and it is the format's specification."""
 
 from comet_graph.codec.reference.bits import apply_mask, pack_mask, pack_offsets, unpack_mask, unpack_offsets
-from comet_graph.codec.reference.tensors import decode, encode, statistics
+from comet_graph.codec.reference.norms import (
+    moments,
+    norm_correction,
+    norm_gradient,
+    norm_sums,
+    norm_table,
+    normalise,
+    normalise_and_encode,
+)
+from comet_graph.codec.reference.tensors import decode, encode, rms_step, statistics
 
 __all__ = [
     "apply_mask",
     "decode",
     "encode",
+    "moments",
+    "norm_correction",
+    "norm_gradient",
+    "norm_sums",
+    "norm_table",
+    "normalise",
+    "normalise_and_encode",
     "pack_mask",
     "pack_offsets",
+    "rms_step",
     "statistics",
     "unpack_mask",
     "unpack_offsets",

@@ -26,9 +26,11 @@ static_assert(sizeof(Tally) == TALLY_BYTES, "the host allocates these");
 struct StatisticsJob {
     const Element* x;
     i64 count;
-    Tally* tallies;  // one for each warp of `tally`
+    Tally* tallies;  // one for each warp
     i64 warps;
-    float* out;  // three numbers
+    u64* finished;  // warps; 0 before and after the launch
+    float* out;     // the three numbers, and then a grid's step
+    float factor;   // the step over the RMS
 };
 
 DEVICE bool is_finite(float x) { return fabsf(x) < __uint_as_float(0x7f800000); }
@@ -54,7 +56,28 @@ DEVICE Tally tally_vectors(const Vector (&vectors)[VECTORS]) {
     return {squares * unscale, finite, nonzero, largest};
 }
 
-KERNEL tally(const StatisticsJob job) {
+// Other multiprocessors wrote these during this launch, so they must not come from this one's cache.
+DEVICE void summarise(const StatisticsJob& job) {
+    Tally sum = {};
+#pragma unroll 8
+    for (int i = lane(); i < job.warps; i += 32) {
+        const Tally& other = job.tallies[i];
+        sum.add({__ldcg(&other.squares), __ldcg(&other.finite), __ldcg(&other.nonzero), __ldcg(&other.largest)});
+    }
+    sum.add_other_lanes();
+    if (lane() > 0) return;
+    i64 padding = (STRETCH - job.count % STRETCH) % STRETCH;
+    double count = max(sum.finite - padding, 1ll);
+    float rms = sqrt(sum.squares / count);
+    job.out[0] = rms;
+    job.out[1] = sum.nonzero / count;
+    job.out[2] = sum.largest;
+    job.out[3] = fmaxf(rms, LEAST_RMS) * job.factor;
+    *job.finished = 0;
+}
+
+// Whichever warp finishes last adds up the tallies of all.
+KERNEL statistics(const StatisticsJob job) {
     if (warp_in_grid() >= job.warps) return;
     Tally sum = {};
 #pragma unroll 1
@@ -64,19 +87,13 @@ KERNEL tally(const StatisticsJob job) {
         sum.add(tally_vectors(vectors));
     }
     sum.add_other_lanes();
-    if (lane() == 0) job.tallies[warp_in_grid()] = sum;
-}
-
-KERNEL summarise(const StatisticsJob job) {
-    if (warp_in_grid() > 0) return;
-    Tally sum = {};
-#pragma unroll 8
-    for (int i = lane(); i < job.warps; i += 32) sum.add(job.tallies[i]);
-    sum.add_other_lanes();
-    if (lane() > 0) return;
-    i64 padding = (STRETCH - job.count % STRETCH) % STRETCH;
-    double count = max(sum.finite - padding, 1ll);
-    job.out[0] = sqrt(sum.squares / count);
-    job.out[1] = sum.nonzero / count;
-    job.out[2] = sum.largest;
+    bool last = false;
+    if (lane() == 0) {
+        job.tallies[warp_in_grid()] = sum;
+        __threadfence();
+        last = atomicAdd(job.finished, 1ull) == job.warps - 1;
+        __threadfence();
+    }
+    __syncwarp();
+    if (__any_sync(ALL, last)) summarise(job);
 }

@@ -1,0 +1,117 @@
+"""Turns a norm's tensors into jobs for the fused kernels."""
+
+import array
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+from comet_graph.codec.cpu import norm_vectors, norms
+from comet_graph.codec.cpu.kernels import compiled
+from comet_graph.codec.cpu.launch import Tables, bits_of, decoding_job, run_encoder
+from comet_graph.codec.cpu.threads import run, run_alone, thread_count
+from comet_graph.codec.grid import Grid
+from comet_graph.codec.layout import Layout
+from comet_graph.codec.packed import Buffer, Packed, PackedBits
+from comet_graph.codec.vectors import Moments, NormSettings, Vector
+
+_PARTS_PER_THREAD = 4  # so that a thread that falls behind can be helped
+_VECTORS = len(Vector)
+
+
+def _parts(threads: int) -> int:
+    return 1 if threads == 1 else _PARTS_PER_THREAD * threads
+
+
+def _address(x: Tensor | None) -> int:
+    return 0 if x is None else x.data_ptr()
+
+
+def moments(x: Tensor) -> Moments:
+    count, channels, source = x.numel(), x.shape[1], x.data_ptr()
+    rows, threads = count // channels, thread_count(count)
+    parts = _parts(threads)
+    sums = array.array("d", bytes(16 * parts * channels))
+    at = sums.buffer_info()[0]
+    run(compiled(norms.moment_sums, x.dtype), (rows, channels, parts, source, at), threads)
+    mean, variance = x.new_empty(channels, dtype=torch.float32), x.new_empty(channels, dtype=torch.float32)
+    job = (channels, at, parts, rows, source, mean.data_ptr(), variance.data_ptr())
+    run_alone(compiled(norm_vectors.finish_moments, x.dtype), job)
+    return Moments(mean, variance)
+
+
+def norm_table(
+    found: Moments, used: Moments, weight: Tensor, bias: Tensor, running: Moments | None, settings: NormSettings
+) -> Tensor:
+    channels, numbers = weight.numel(), array.array("f", settings.numbers())
+    table = found.mean.new_empty((_VECTORS, channels))
+    vectors = map(_address, (*found, *used, weight, bias, *(running or (None, None))))
+    run_alone(compiled(norm_vectors.norm_table), (channels, table.data_ptr(), numbers.buffer_info()[0], *vectors))
+    return table
+
+
+def _normalise_fields(x: Tensor, table: Tensor, addend: Tensor | None, leak: float, out: Tensor) -> tuple[int, ...]:
+    return x.data_ptr(), table.data_ptr(), _address(addend), bits_of(leak), out.data_ptr()
+
+
+def normalise(x: Tensor, layout: Layout, table: Tensor, addend: Tensor | None, leak: float, out: Tensor) -> None:
+    threads = thread_count(layout.count)
+    matrix = (layout.count // layout.columns, layout.columns, _parts(threads))
+    run(compiled(norms.normalise, x.dtype), matrix + _normalise_fields(x, table, addend, leak, out), threads)
+
+
+def normalise_and_encode(
+    x: Tensor,
+    layout: Layout,
+    table: Tensor,
+    addend: Tensor | None,
+    leak: float,
+    out: Tensor,
+    grid: Grid,
+    coder: str,
+    site: Hashable,
+) -> Buffer:
+    kernel = compiled(norms.normalise_and_encode, x.dtype, grid.symbols)
+    return run_encoder(kernel, x, layout, grid, coder, _normalise_fields(x, table, addend, leak, out))
+
+
+def _normal_job(packed: Packed, table: int, tables: Tables) -> tuple[int, ...]:
+    """The decoder's job for x̂."""
+    channels = packed.layout.columns
+    scale, offset = (table + 4 * channels * vector for vector in (Vector.INVERSE_STD, Vector.NORMAL_AT_ORIGIN))
+    return decoding_job(packed, tables, 0, packed.layout.count, 0, (scale, channels), (offset, channels), False)
+
+
+def norm_sums(
+    packed: Packed,
+    table: Tensor,
+    grad: Tensor,
+    extra: Tensor | None,
+    gate: Tensor | PackedBits | None,
+    leak: float,
+    out: Tensor | None,
+    sums: Tensor | None,
+) -> Tensor:
+    tables, threads, fresh = Tables(), thread_count(packed.layout.count), sums is None
+    if sums is None:
+        sums = table.new_empty((_parts(threads), 2, packed.layout.columns), dtype=torch.float64)
+    gates = (0, gate.words.data_ptr()) if isinstance(gate, PackedBits) else (_address(gate), 0)
+    tensors = (grad.data_ptr(), _address(extra), *gates, _address(out))
+    job = (*_normal_job(packed, table.data_ptr(), tables), *tensors, bits_of(leak), sums.data_ptr(), len(sums), fresh)
+    run(compiled(norms.norm_sums, packed.dtype, packed.grid.symbols), job, threads)
+    return sums
+
+
+def norm_correction(sums: Tensor, table: Tensor, share: float) -> tuple[Tensor, Tensor]:
+    parts, _, channels = sums.shape
+    weight_grad, bias_grad = table.new_empty(channels), table.new_empty(channels)
+    results = (weight_grad.data_ptr(), bias_grad.data_ptr())
+    job = (channels, sums.data_ptr(), parts, table.data_ptr(), bits_of(share), *results)
+    run_alone(compiled(norm_vectors.norm_correction), job)
+    return weight_grad, bias_grad
+
+
+def norm_gradient(packed: Packed, table: Tensor, grad: Tensor, out: Tensor) -> None:
+    tables, address = Tables(), table.data_ptr()
+    job = (*_normal_job(packed, address, tables), address, grad.data_ptr(), out.data_ptr())
+    run(compiled(norms.norm_gradient, packed.dtype, packed.grid.symbols), job, thread_count(packed.layout.count))

@@ -1,0 +1,117 @@
+"""The kernels that work out a norm's per-channel vectors, as `reference/norms.py` does. Each runs on one thread."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from comet_graph.codec.cpu.code import Array, Code
+from comet_graph.codec.cpu.floats import from_stored, stored_type
+from comet_graph.codec.cpu.kernels import Field, read_job
+from comet_graph.codec.cpu.values import F32, F64, I32, LANES, Value
+from comet_graph.codec.vectors import Vector
+
+
+class MomentsJob(NamedTuple):
+    channels: Field
+    sums: Field
+    parts: Field
+    rows: Field
+    source: Field
+    mean: Field
+    variance: Field
+
+
+class TableJob(NamedTuple):
+    channels: Field
+    table: Field
+    numbers: Field  # float32, as `NormSettings.numbers` gives them
+    found_mean: Field
+    found_variance: Field
+    mean: Field
+    variance: Field
+    weight: Field
+    bias: Field
+    running_mean: Field  # or 0
+    running_variance: Field
+
+
+class CorrectionJob(NamedTuple):
+    channels: Field
+    sums: Field
+    parts: Field
+    table: Field
+    share: Field  # the bits of a float64
+    weight_grad: Field
+    bias_grad: Field
+
+
+class _Channels(NamedTuple):
+    """Up to LANES neighbouring channels, out of `total`."""
+
+    code: Code
+    total: Value
+    first: Value
+    lanes: Value
+
+    def load(self, address: Value, row: int = 0) -> Value:
+        return self.code.array(address, F32).load_some(self.total * int(row) + self.first, self.lanes)
+
+    def store(self, address: Value, values: Value, row: int = 0) -> None:
+        self.code.array(address, F32).store_some(self.total * int(row) + self.first, values, self.lanes)
+
+    def add_parts(self, address: Value, parts: Value) -> list[Value]:
+        sums, totals = self.code.array(address, F64), [self.code.variable(self.code.zeros(F64)) for _ in range(2)]
+        with self.code.loop(0, parts) as part:
+            for row, total in enumerate(totals):
+                total.value += sums.load_some((part * 2 + row) * self.total + self.first, self.lanes)
+        return [total.value for total in totals]
+
+
+@contextlib.contextmanager
+def _channels(code: Code, total: Value) -> Iterator[_Channels]:
+    with code.loop(0, total, LANES) as first:
+        yield _Channels(code, total, first, (total - first).min(LANES))
+
+
+def finish_moments(code: Code, fields: Array, dtype: torch.dtype) -> None:
+    job = read_job(fields, MomentsJob)
+    with _channels(code, job.channels) as some:
+        distance, square = (total / job.rows for total in some.add_parts(job.sums, job.parts))
+        first_row = from_stored(code.array(job.source, stored_type(dtype)).load_some(some.first, some.lanes), dtype)
+        variance = square - distance * distance
+        some.store(job.mean, distance + first_row)
+        some.store(job.variance, (variance < 0).select(0, variance))
+
+
+def norm_table(code: Code, fields: Array) -> None:
+    job = read_job(fields, TableJob)
+    eps, momentum, bessel, step, largest_unit, reach = (code.array(job.numbers, F32)[index] for index in range(6))
+    with _channels(code, job.channels) as some:
+        found_mean, found_variance, mean, variance, weight, bias = map(some.load, job[3:9])
+        one = mean.like(1)
+        inverse_std = one / (variance + eps).sqrt()
+        gain, spread = weight * inverse_std, (found_variance + eps).sqrt()
+        sign = (reach > 0).select((gain.view(I32) < 0).select(-one, one), one)
+        distance = (sign * (mean - bias / gain - found_mean) / spread).min(reach).max(-reach)  # NaN becomes `reach`
+        origin = (reach > 0).select(found_mean + sign * distance * spread, found_mean)
+        units = (spread > largest_unit).select(largest_unit, spread) * sign
+        grid = (units, units * step, origin, (origin - mean) * gain + bias, (origin - mean) * inverse_std)
+        rows = (mean, variance, inverse_std, weight, bias, gain, *grid, one.like(0), one.like(0))
+        for vector, values in zip(Vector, rows, strict=True):
+            some.store(job.table, values, vector)
+        with code.when(job.running_mean != 0):
+            for address, new in ((job.running_mean, found_mean), (job.running_variance, found_variance * bessel)):
+                old = some.load(address)
+                some.store(address, old + (new - old) * momentum)
+
+
+def norm_correction(code: Code, fields: Array) -> None:
+    job = read_job(fields, CorrectionJob)
+    share = job.share.view(F64).to(F32)
+    with _channels(code, job.channels) as some:
+        factor, totals = some.load(job.table, Vector.GAIN) * -share, some.add_parts(job.sums, job.parts)
+        for total, grad, vector in zip(totals, job[-2:], (Vector.SLOPE, Vector.OFFSET), strict=True):
+            some.store(grad, total)
+            some.store(job.table, (share == 0).select(0, factor * total), vector)

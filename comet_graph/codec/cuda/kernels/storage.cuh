@@ -1,0 +1,11 @@
+// Where a packed tensor's words lie. See scratch.py.
+#pragma once
+#include "warp.cuh"
+
+struct Storage {
+    u32* room;      // device memory: the directory, and the chunks that start below `limit`
+    u32* overflow;  // the other chunks, at the same offsets
+    i64 limit;
+
+    DEVICE u32* at(i64 word) const { return (word < limit ? room : overflow) + word; }
+};

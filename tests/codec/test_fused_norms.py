@@ -1,0 +1,125 @@
+"""A norm's fused operations: each back end against the reference, and the whole against PyTorch's BatchNorm."""
+
+# ruff: noqa: F811  (the `device` fixture)
+import itertools
+import math
+import random
+
+import codec_cases as cases
+import pytest
+import torch
+import torch.nn.functional as F
+from cuda_places import device  # noqa: F401
+
+from comet_graph import codec
+from comet_graph.codec import Grid, Moments, NormSettings, Symbols, Vector, reference
+
+SHAPES = ((4, 3, 7, 7), (3, 40, 7, 5), (2, 64, 4, 4), (70, 9), (2, 5, 3, 6, 5), (1, 2, 33, 33), (3, 100, 1, 1))
+
+
+def run_layer(seed, dtype, device):
+    """Forward and backward of one seeded layer. Returns what must be exact, and what depends on an order of summing."""
+    pick, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    shape, kind = SHAPES[seed % len(SHAPES)], pick.choice(["normal", "normal", "spikes", "mostly_nan", "offset"])
+
+    def tensor(kind="normal"):
+        return cases.with_layout(cases.make_values(kind, shape, generator).to(dtype), "channels_last").to(device)
+
+    x, grad, addend, extra = tensor(kind), tensor(), tensor() if seed % 2 else None, tensor() if seed % 3 else None
+    weight, bias, mean, variance = torch.randn(4, shape[1], generator=generator).to(device)
+    weight[0], leak = 0, pick.choice([0.0, 0.0, 0.2, 1.0])
+    found = Moments(mean + 1e4 * (kind == "offset"), variance.abs())
+    running = Moments(bias.clone(), weight.abs())
+    split, count = addend is None and leak != 1, x.numel() // shape[1]
+    settings = NormSettings(1e-5, count, 0.1, 0.2, seed % 5 > 0, split)
+    own_table = codec.norm_table(found, found, weight, bias, running, settings)
+    on_host = Moments(*(vector.cpu() for vector in found))  # torch's square root may differ in its last bit
+    table = reference.norm_table(on_host, on_host, weight.cpu(), bias.cpu(), None, settings).to(device)
+    rest = [row for row in Vector if kind != "offset" or not row.name.endswith("AT_ORIGIN")]
+    torch.testing.assert_close(own_table[rest], table[rest])
+    grid = Grid(table[Vector.STEP], table[Vector.ORIGIN], Symbols.SPLIT if split else Symbols.PLAIN, 3.0, seed)
+    assert codec.fuses(x, grad, addend, extra)
+
+    alone, y = torch.empty_like(x), x.clone()
+    codec.normalise(x, table, addend, leak, alone)
+    packed = codec.normalise_and_encode(y, table, addend, leak, y, grid, pick.choice(codec.CODERS))
+    gate = None if split or leak == 1 else codec.pack_mask(y) if leak or seed % 4 == 1 else y
+    sums = codec.norm_sums(packed, table, grad, extra, gate, leak, None, None)
+    sums = codec.norm_sums(packed, table, grad, extra, gate, leak, grad, sums)
+    exact = [*running, alone, y, codec.decode(packed), grad.clone()]
+    summed = [*codec.norm_correction(sums, table, count), table[Vector.SLOPE :].clone()]
+    table[Vector.SLOPE :] = torch.stack([weight, bias])
+    codec.norm_gradient(packed, table, grad, grad)
+    return [*exact, grad], summed if kind in ("normal", "offset") else []
+
+
+def assert_agrees_with_the_reference(dtype, device):
+    for seed in range(28):
+        with cases.using(reference):
+            expected = run_layer(seed, dtype, "cpu")
+        found = run_layer(seed, dtype, device)
+        for number, (ours, theirs) in enumerate(zip(found[0], expected[0], strict=True)):
+            torch.testing.assert_close(
+                ours.cpu(), theirs, rtol=0, atol=0, equal_nan=True, msg=f"{seed}, {number}: {{}}".format
+            )
+        for ours, theirs in zip(found[1], expected[1], strict=True):
+            torch.testing.assert_close(ours.cpu(), theirs, rtol=1e-4, atol=1e-5 * float(theirs.abs().max()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_cpu_kernels(dtype):
+    assert_agrees_with_the_reference(dtype, "cpu")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_the_cuda_kernels(device, dtype, monkeypatch):
+    monkeypatch.setattr("comet_graph.codec.cuda.norms._SUMS_WARPS", 3)  # so that a warp takes several chunks
+    assert_agrees_with_the_reference(dtype, device)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("leak", [0.0, 0.1])
+def test_a_layer_equals_batch_norm(threads, leak):
+    """The step is so fine that the code outgrows the encoder's first piece of scratch, while x is being overwritten."""
+    x = (torch.randn(6, 40, 24, 24) * 3 + 2).contiguous(memory_format=torch.channels_last).requires_grad_()
+    grad, (weight, bias) = torch.randn_like(x), (v.requires_grad_() for v in torch.randn(2, 40))
+    running, expected_running = (Moments(torch.zeros(40), torch.ones(40)) for _ in range(2))
+    expected = F.leaky_relu(F.batch_norm(x, *expected_running, weight, bias, True), leak)
+    gradients = torch.autograd.grad(expected, (x, weight, bias), grad)
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        y, count = x.detach().clone(), x.numel() // 40
+        found = codec.moments(y)
+        table = codec.norm_table(found, found, weight, bias, running, NormSettings(1e-5, count, 0.1, 1e-4, True, True))
+        grid = Grid(table[Vector.STEP], table[Vector.ORIGIN], Symbols.SPLIT)
+        packed = codec.normalise_and_encode(y, table, None, leak, y, grid, "blocks")
+        sums = codec.norm_sums(packed, table, grad, None, None, leak, grad, None)
+        weight_grad, bias_grad = codec.norm_correction(sums, table, count)
+        codec.norm_gradient(packed, table, grad, grad)
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close((y, *running), (expected, *expected_running), rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close((grad, weight_grad, bias_grad), gradients, rtol=1e-3, atol=1e-2)
+
+
+def test_moments_far_from_zero_and_of_constants():
+    for shape, kind in itertools.product(SHAPES, ("offset", "constant", "sparse")):
+        x = cases.with_layout(cases.make_values(kind, shape, torch.Generator().manual_seed(0)).float(), "channels_last")
+        variance, mean = torch.var_mean(x.double(), [0, *range(2, x.dim())], correction=0)
+        torch.testing.assert_close(tuple(codec.moments(x)), (mean.float(), variance.float()), rtol=1e-6, atol=1e-12)
+
+
+def test_what_fuses():
+    x = torch.zeros(2, 4, 3, 3).contiguous(memory_format=torch.channels_last)
+    assert codec.fuses(x, x[:], None) and codec.fuses(x[1:]) and codec.fuses(x[:1, :, 1:])
+    for other in (x.contiguous(), x[:, :2], x[:, :, 1:], x.double(), x[:0], x[:1].expand_as(x)):
+        assert not codec.fuses(other) and not codec.fuses(x, other)
+    assert not codec.fuses(x, x.half()) and not codec.fuses(x, x[:1])
+
+
+def test_a_step_from_the_rms(device):
+    x = torch.tensor([3.0, -4.0, math.inf]).repeat(2000)
+    assert float(codec.rms_step(x.to(device), 0.2)) == pytest.approx(0.2 * 12.5**0.5)
+    assert float(codec.rms_step(torch.zeros(5, device=device), 0.2)) > 0
