@@ -4,7 +4,7 @@
 #define __device__
 #define __global__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static __attribute__((section("shared_memory")))
 #define threadIdx warps::thread_index()
 #define blockIdx warps::block_index()

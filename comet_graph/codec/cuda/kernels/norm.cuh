@@ -43,4 +43,6 @@ struct Column {
 DEVICE float rounded(float value) { return to_float(from_float(value)); }
 
 // Even an infinity is 0 behind a ReLU.
-DEVICE float leaked(float value, bool open, float leak) { return open ? value : leak == 0 ? 0.0f : rounded(value * leak); }
+DEVICE float leaked(float value, bool open, float leak) {
+    return open ? value : leak == 0 ? 0.0f : rounded(value * leak);
+}

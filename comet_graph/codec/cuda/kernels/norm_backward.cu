@@ -15,7 +15,8 @@ struct SumsJob {
     float leak;
 };
 
-KERNEL norm_sums(const SumsJob job) {
+// Six thread blocks to a multiprocessor leave it 80 registers. Left to itself, the compiler aims lower and spills.
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 6) norm_sums(const SumsJob job) {
     __shared__ Tile tiles[WARPS];
     if (warp_in_grid() >= job.warps) return;
     Tile& tile = tiles[warp_in_group()];
@@ -36,7 +37,8 @@ KERNEL norm_sums(const SumsJob job) {
                 int slot = top + i;
                 if (slot >= column.slots) continue;
                 bool open = job.gate_values ? gate[i] != 0 : above >> slot & 1;
-                if (job.gate_bits) open = job.gate_bits[(u64)column.element(slot) / 32] >> (u64)column.element(slot) % 32 & 1;
+                u64 element = column.element(slot);
+                if (job.gate_bits) open = job.gate_bits[element / 32] >> element % 32 & 1;
                 float g = leaked(job.extra ? rounded(grad[i] + extra[i]) : grad[i], open, job.leak);
                 products += g * to_float(tile.mine(slot));
                 total += g;
