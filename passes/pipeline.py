@@ -32,6 +32,7 @@ from comet_graph.passes.lower.remove_identities import remove_identities
 from comet_graph.passes.prepare.assign_roles import assign_roles
 from comet_graph.passes.prepare.check_nodes import check_nodes
 from comet_graph.passes.prepare.choose_example import choose_example, match_input_shapes
+from comet_graph.passes.prepare.contrib import expand_contrib
 from comet_graph.passes.prepare.find_dropout_masks import find_dropout_masks
 from comet_graph.passes.prepare.fold_constants import fold_constants
 from comet_graph.passes.prepare.free_batch import free_batch
@@ -104,6 +105,7 @@ def prepare(
         run(lift_constants, model)
         run(upgrade_opset, model)
         run(resolve_sequences, graph)
+        run(expand_contrib, model, given)
         run(inline_branches, graph, given)
         run(untie_weights, model)
         run(normalize_batch_norm, graph)

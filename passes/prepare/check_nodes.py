@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from comet_graph.errors import CometError
 from comet_graph.ir.queries import describe, opset
+from comet_graph.passes.prepare.contrib import rule_for
 
 _SINGLE = onnx.defs.OpSchema.FormalParameterOption.Single
 
@@ -28,7 +29,7 @@ def check_nodes(graph: ir.Graph) -> None:
         )
     schemas = {op_type: schema_of(op_type, version) for op_type in {node.op_type for node in graph.all_nodes()}}
     for node in graph.all_nodes():
-        if node.domain != "":
+        if node.domain != "" or rule_for(node):
             continue
         schema = schemas[node.op_type]
         if schema is not None:

@@ -72,23 +72,25 @@ def match_input_shapes(graph: ir.Graph, input_shapes: Mapping[str, Sequence[int]
 
 
 def choose_example(tracer: Tracer, given: Given) -> tuple[Example, Trace]:
-    graph = tracer.graph
-    for value in graph.inputs:
-        _require_tensor(value, given)
-    errors = []
-    for example in _candidates(graph, given):
+    failures = []
+    for example in candidate_examples(tracer.graph, given):
         try:
             trace = tracer.run(example.shapes)
         except ShapeError as error:
-            errors.append((error, example))
+            failures.append((error, example))
             continue
         _check_overrides(tracer, example, trace)
         return example, trace
-    first, example = errors[0]
-    raise CometError(f"{first}. {_advice(graph, given, example.batch_axes)}") from first
+    raise no_example_fits(tracer.graph, given, *failures[0]) from failures[0][0]
 
 
-def _candidates(graph: ir.Graph, given: Given) -> Iterator[Example]:
+def no_example_fits(graph: ir.Graph, given: Given, error: ShapeError, example: Example) -> CometError:
+    return CometError(f"{error}. {_advice(graph, given, example.batch_axes)}")
+
+
+def candidate_examples(graph: ir.Graph, given: Given) -> Iterator[Example]:
+    for value in graph.inputs:
+        _require_tensor(value, given)
     guesses, seen = guess_batch_axes(graph), []
     batches = _candidate_batches(graph, given, guesses[0].axes)
     for shapes, batch, guess in itertools.product(_candidate_shapes(graph, given), batches, guesses):

@@ -9,6 +9,8 @@ from comet_graph.errors import CometError
 from comet_graph.ir.editing import prune
 from comet_graph.ir.queries import is_used
 
+STAYS = "comet.stays"  # in `value.meta`: an input that remains even if nothing reads it any more
+
 
 def select_outputs(graph: ir.Graph, names: Sequence[str] | None) -> None:
     # Before IR version 4, every weight had to be listed as an input too.
@@ -22,7 +24,7 @@ def select_outputs(graph: ir.Graph, names: Sequence[str] | None) -> None:
 
 def drop_unused(graph: ir.Graph) -> None:
     prune(graph)
-    _keep_inputs(graph, [value for value in graph.inputs if is_used(value)])
+    _keep_inputs(graph, [value for value in graph.inputs if is_used(value) or STAYS in value.meta])
 
 
 def _keep_inputs(graph: ir.Graph, kept: list[ir.Value]) -> None:

@@ -1,7 +1,7 @@
 """Refuse a model that has unsupported parts, naming all of them at once."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import onnx_ir as ir
 
@@ -12,10 +12,10 @@ from comet_graph.ir.generic.calls import find_operator, resolve
 _NAMES_SHOWN = 3
 
 
-def check_supported(model: ir.Model) -> None:
+def check_supported(model: ir.Model, apart_from: Callable[[ir.Node], object] | None = None) -> None:
     """Raise one CometError that lists every unsupported operator, attribute and type, with the nodes that have it."""
     places = collections.defaultdict(list)
-    for problem, place in _problems(model.graph):
+    for problem, place in _problems(model.graph, apart_from):
         places[problem].append(place)
     if not places:
         return
@@ -31,17 +31,19 @@ def check_supported(model: ir.Model) -> None:
     )
 
 
-def _problems(graph: ir.Graph) -> Iterator[tuple[str, str]]:
+def _problems(graph: ir.Graph, apart_from: Callable[[ir.Node], object] | None) -> Iterator[tuple[str, str]]:
     for value in (*graph.inputs, *graph.initializers.values()):
         if kind := _unsupported_type(value):
             yield f"type {kind}", f"value {value.name!r}"
     for node in graph:
+        if apart_from and apart_from(node):
+            continue
         label = f"{node.domain}::{node.op_type}" if node.domain else node.op_type
         place = (
             f"node {node.name!r}" if node.name or not node.outputs else f"the node that writes {node.outputs[0].name!r}"
         )
         if find_operator(node) is None:
-            yield f"operator {label}{_advice(node.op_type)}", place
+            yield f"operator {label}{_advice(label)}", place
             continue
         try:
             resolve(node)
@@ -53,7 +55,9 @@ def _problems(graph: ir.Graph) -> Iterator[tuple[str, str]]:
 
 
 def _advice(op_type: str) -> str:
-    if any(word in op_type for word in ("Quantize", "Dequantize", "QLinear", "Integer")):
+    if op_type.startswith("com.microsoft.nchwc"):
+        return " (its weights are laid out for one CPU, so optimise with ORT_ENABLE_EXTENDED, not ORT_ENABLE_ALL)"
+    if any(word in op_type for word in ("Quantize", "Dequantize", "QLinear", "Integer", "NBits")):
         return " (integer weights cannot train, so use the model from before quantisation)"
     if op_type in ("If", "Loop", "Scan"):
         return " (control flow must not depend on the data, so export by tracing and not by scripting)"
