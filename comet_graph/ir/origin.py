@@ -12,7 +12,7 @@ _SOURCE = "comet.source"
 _ONNX_FILE = "comet.read_from_onnx"
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _SIGNATURE_LINE = re.compile(r"^(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='(.*?)'", re.MULTILINE)
-_MADE_UP_NAME = re.compile(r"\d+(_\d+)*|onnx::.*|/.*|_?(val|v)_\d+(_\d+)*")
+_MADE_UP_NAME = re.compile(r"\d+(_\d+)*|onnx::.*|/.*|_?(val|v)_\d+(_\d+)*|ortshared_.*")
 
 
 def set_source(model: ir.Model, name: str) -> None:
@@ -47,6 +47,11 @@ def is_ours(model: ir.Model) -> bool:
 
 def is_from_pytorch(model: ir.Model) -> bool:
     return model.producer_name == "pytorch"
+
+
+def is_from_onnxruntime(model: ir.Model) -> bool:
+    """Its transformer optimiser replaces the exporter's name with its own."""
+    return (model.producer_name or "").startswith("onnxruntime")
 
 
 def has_made_up_name(value: ir.Value) -> bool:

@@ -51,6 +51,8 @@ def _decide(model: ir.Model, value: ir.Value, graph_uses: WeightUses, kinds: dic
         if in_state_dict and words & (_WEIGHT_WORDS | {"p", "alpha"}) and value in graph_uses.gets_gradient:
             return Role.PARAMETER, "a learnt exponent or bound"
         return Role.CONSTANT, "a setting, such as a bound, a ratio or a scale"
+    if all(map(_turns_positions_into_angles, uses)):
+        return Role.BUFFER if in_state_dict else Role.CONSTANT, "the frequencies of a position encoding"
     for use in uses:
         if use.kind != Kind.OPERAND and (use.direct or (array.size > 1 and not words & _STATISTIC_WORDS)):
             return _in_a_layer(model, value, array, use)
@@ -77,6 +79,18 @@ def _words(value: ir.Value) -> set[str]:
         return set()
     name = re.sub(r"(/(Read\w*|read|resource)|:\d+)+$", "", str(value.name))
     return set(re.findall(r"[a-z]+", re.split(r"[./]", name)[-1].lower()))
+
+
+def _turns_positions_into_angles(use: Use) -> bool:
+    if use.node.op_type != "MatMul":
+        return False
+    positions = operand(use.node, 1 - use.index)
+    while node := made_by(positions, *LAYOUT):
+        positions = operand(node, 0)
+    readers = list(use.node.outputs[0].consumers())
+    while readers and all(node.op_type in LAYOUT | {"Concat"} for node in readers):
+        readers = list({reader for node in readers for reader in node.outputs[0].consumers()})
+    return not is_float(positions) and {node.op_type for node in readers} == {"Sin", "Cos"}
 
 
 def _in_a_layer(model: ir.Model, value: ir.Value, array: np.ndarray, use: Use) -> Decision:

@@ -22,7 +22,7 @@ def untie_weights(model: ir.Model) -> None:
         array = array_of(value)
         if _is_undecided(value) and array is not None and array.ndim and len(value.uses()) > 1 and is_uniform(array):
             _split_uses(graph, value, array, tensors)
-    if origin.is_from_pytorch(model):
+    if origin.is_from_pytorch(model) or origin.is_from_onnxruntime(model):
         _tie_transposed_embeddings(graph)
 
 

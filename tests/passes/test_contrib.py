@@ -208,3 +208,15 @@ def test_what_the_optimiser_saves_trains_like_the_original(tmp_path):
     torch.testing.assert_close(net(x), module(x))
     assert sum(p.numel() for p in net.parameters()) == sum(p.numel() for p in module.parameters())
     torch.testing.assert_close(*(dict(m.named_parameters())["0.weight"].grad for m in (net, module)))
+
+
+def test_the_optimiser_changes_no_role():
+    """It folds constants into initializers, renames shared scalars and signs the file as its own."""
+    text = """g (int64[N,5] ids, int64[N,1,5] at) => (float[N,5,9] y) {
+        p = Cast<to=1>(at)  f = MatMul(folded, p)  t = Transpose<perm=[0,2,1]>(f)  c = Cos(t)  s = Sin(t)
+        e = Gather(table, ids)  a = Mul(e, c)  b = Add(a, s)  h = Mul(b, ortshared_1_0_token_7)  y = MatMul(h, val_1)
+    }"""
+    table = cases.random(9, 4)
+    weights = {"folded": (1, 4, 1), "table": table, "val_1": table.T, "ortshared_1_0_token_7": np.float32(2)}
+    for producer in ("pytorch", "onnxruntime.transformers"):
+        assert cases.parameters(cases.prepared(cases.parse(text, producer=producer, **weights))) == {"table"}
