@@ -6,12 +6,13 @@ The recipe travels as JSON in the model's `metadata_props`, so it is part of `re
 import dataclasses
 import json
 from dataclasses import dataclass, field
+from typing import Any
 
 import onnx_ir as ir
 
 from comet_graph.errors import CometError
 
-VERSION = 1
+VERSION = 2  # format 1 lacks a Feed's source, and what follows it
 _KEY = "comet.recipe"
 
 SOLVER_TYPES = ("SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam")
@@ -55,6 +56,20 @@ class Feed:
     crop_size: int | None = None  # at random in training, central in testing
     mirror: bool = False
     resize: list[int] | None = None  # height and width, before the crop
+    source: str | None = None  # as the net writes it
+    found_at: str | None = None  # the source's full path, if it existed when the net was imported
+    kind: str | None = None  # a Data layer's backend, or else the layer's type
+    root_folder: str = ""  # in front of each path in an image list
+    channels: int | None = None  # that images are converted to
+    others: list["Feed"] = field(default_factory=list)  # the phase's further data layers
+
+    @property
+    def all_blobs(self) -> list[str]:
+        return [blob for layer in (self, *self.others) for blob in layer.blobs]
+
+    def layer_of(self, blob: str) -> "Feed | None":
+        """The data layer whose samples, and not labels, that blob holds."""
+        return next((layer for layer in (self, *self.others) if layer.blobs[:1] == [blob]), None)
 
 
 @dataclass
@@ -99,15 +114,15 @@ def get_recipe(model: ir.Model) -> Recipe | None:
 def from_json(text: str) -> Recipe:
     try:
         stored = json.loads(text)
-        if stored["version"] != VERSION:
+        if stored["version"] not in (1, VERSION):
             raise CometError(
                 f"The model's training recipe has format {stored['version']}, and this release reads {VERSION}. "
                 "Upgrade comet-graph, or rewrite the model from its prototxt."
             )
         return Recipe(
             solver=Solver(**stored["solver"]) if stored["solver"] else None,
-            train=Feed(**stored["train"]) if stored["train"] else None,
-            test=Feed(**stored["test"]) if stored["test"] else None,
+            train=_feed(stored["train"]) if stored["train"] else None,
+            test=_feed(stored["test"]) if stored["test"] else None,
             losses=[Loss(**loss) for loss in stored["losses"]],
             lr_mult=dict(stored["lr_mult"]),
             decay_mult=dict(stored["decay_mult"]),
@@ -116,3 +131,9 @@ def from_json(text: str) -> Recipe:
         raise CometError(
             f"The model's training recipe is damaged ({error}). Rewrite the model from its prototxt."
         ) from error
+
+
+def _feed(stored: dict[str, Any]) -> Feed:
+    feed = Feed(**stored)
+    feed.others = [_feed(other) for other in stored.get("others", ())]
+    return feed

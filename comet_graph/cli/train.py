@@ -12,20 +12,8 @@ from comet_graph.errors import printable_lines
 from comet_graph.training import settings
 
 _FLOAT32_MAX = 3.4e38
-
-
-class _Number(click.FloatRange):
-    """Within a range, and finite in float32. A range alone lets NaN through."""
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        number = super().convert(value, param, ctx)
-        if not abs(number) < _FLOAT32_MAX:
-            self.fail(f"{value} is not a finite float32 number.", param, ctx)
-        return number
-
-
-_ABOVE_ZERO = _Number(min=0, min_open=True)
-_SHARE = _Number(0, 1, max_open=True)
+_ABOVE_ZERO = click.FloatRange(min=0, min_open=True)
+_SHARE = click.FloatRange(0, 1, max_open=True)
 _DATA = click.Path(exists=True, resolve_path=True)
 
 
@@ -39,11 +27,42 @@ def _numbers(ctx: click.Context, option: click.Parameter, text: str | None) -> t
     return numbers
 
 
+def _names(ctx: click.Context, option: click.Parameter, text: str | None) -> tuple[str, ...]:
+    return tuple(name.strip() for name in (text or "").split(",") if name.strip())
+
+
+def _check_finite(flags: dict[str, Any]) -> None:
+    """A range lets NaN through, since no comparison with it holds."""
+    for name, value in flags.items():
+        if isinstance(value, float) and not abs(value) < _FLOAT32_MAX:
+            raise click.BadParameter(
+                f"{value} is not a finite float32 number", param_hint="--" + name.replace("_", "-")
+            )
+
+
 _data_options = combine(
-    click.option("--data", type=_DATA, help="Class folders, idx files, CIFAR batches or an .npz file."),
+    click.option(
+        "--data",
+        type=_DATA,
+        help="Class folders, an LMDB, HDF5 or NetCDF-4 files, NumPy arrays, idx files or CIFAR batches. "
+        "Default: what a Caffe net's data layers name.",
+    ),
     click.option("--val-data", type=_DATA, help="Data to validate on, instead of --data's own validation part."),
     click.option(
         "--val-share", type=_SHARE, metavar="SHARE", help="Held out if the data has no such part. Default: 0.1."
+    ),
+    click.option(
+        "--samples",
+        metavar="NAMES",
+        callback=_names,
+        help="The array to train on, or several as its channels: u,v,t. Default: x, data or the like.",
+    ),
+    click.option("--targets", metavar="NAMES", callback=_names, help="Likewise. Default: y, label or the like."),
+    click.option(
+        "--fill-missing",
+        type=float,
+        metavar="VALUE",
+        help="Stands in for NaN and NetCDF's missing values in the samples' arrays.",
     ),
     click.option("--task", type=click.Choice(settings.TASKS), help="Default: told from the targets and the output."),
     click.option("--ignore-label", type=int, metavar="N", help="A label that counts for nothing, such as 255."),
@@ -68,7 +87,7 @@ _optimizer_options = combine(
     click.option("--momentum", type=_SHARE, metavar="SHARE", help="For adamw, the first beta. Default: 0.9."),
     click.option(
         "--weight-decay",
-        type=_Number(min=0),
+        type=click.FloatRange(min=0),
         metavar="RATE",
         help="Default: 0.0001 for sgd, 0.01 for adamw.",
     ),
@@ -114,8 +133,9 @@ _interval_options = combine(
 def command(ctx: click.Context, model: str, out: Path | None, resume: bool, **flags: Any) -> None:
     """Train a model, and write it back as ONNX.
 
-    A Caffe net's data layer and solver take the place of the defaults. Ctrl-C saves a checkpoint.
+    A Caffe net's data layers and solver take the place of the defaults. Ctrl-C saves a checkpoint.
     """
+    _check_finite(flags)
     from comet_graph.training.session import train
 
     given = {name: flags[name] for name in flags if ctx.get_parameter_source(name) is not ParameterSource.DEFAULT}

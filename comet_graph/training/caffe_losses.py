@@ -105,6 +105,10 @@ class CaffeObjective:
     sources: dict[str, str]  # the key in a batch of each blob that comes from the data
     classifier: Classes | None = None
 
+    @property
+    def name(self) -> str:
+        return " + ".join(dict.fromkeys(loss.type for loss in self.losses))
+
     def term(self, loss: Loss, outputs: Outputs, batch: Batch) -> torch.Tensor:
         bottoms = [batch[self.sources[name]] if name in loss.labels else outputs[name] for name in loss.bottoms]
         return FUNCTIONS[loss.type](loss, *(bottom.float() for bottom in bottoms))

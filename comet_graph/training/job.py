@@ -15,7 +15,7 @@ from comet_graph.runtime.network import Network
 from comet_graph.training import caffe_losses, network, objectives
 from comet_graph.training.data import fitting
 from comet_graph.training.data.batches import Batch, Batches
-from comet_graph.training.data.dataset import SAMPLES, TARGETS, Data, holds_files, length
+from comet_graph.training.data.dataset import SAMPLES, TARGETS, Data, check_alike, holds_files, is_dense, length
 from comet_graph.training.data.transforms import Transform
 from comet_graph.training.objectives import Classes, Objective, Outputs, Regression
 from comet_graph.training.processes import Processes
@@ -48,7 +48,12 @@ def assemble(net: Network, data: Data, settings: Settings, classes: int | None, 
 
     inputs = network.inputs(net)
     sources = _name_arrays(data, inputs, recipe)
-    inputs.sort(key=lambda wanted: sources[wanted.name] == TARGETS)  # a Caffe net may take its labels as an input
+    # The samples come first. A Caffe net may take its labels as an input too.
+    leading = recipe.train.blobs[:1] if recipe and recipe.train else []
+    inputs.sort(key=lambda wanted: (sources[wanted.name] == TARGETS, wanted.name not in leading))
+    for name, key in sources.items():
+        if all(wanted.name != name for wanted in inputs):
+            _transform_labels(data, name, key, recipe)
     transforms, evaluation = (_transforms(data, inputs, settings, recipe, training) for training in (True, False))
     example = Batches(data.train, evaluation).make(np.arange(batch if fixed else min(2, batch)))
     outputs = network.probe(net, example)
@@ -85,6 +90,9 @@ def _name_arrays(data: Data, inputs: list[fitting.Input], recipe: Recipe | None)
     blobs = recipe.train.blobs if recipe and recipe.train else []
     names = [wanted.name for wanted in inputs]
     labels = [name for loss in (recipe.losses if recipe else ()) for name in loss.labels if name not in names]
+    if TARGETS not in data.train and (label := next((n for n in labels + blobs[1:] if n in data.train), None)):
+        for split in data.splits:
+            split |= {TARGETS: split.pop(label)} if label in split else {}
     spare = [key for key in (SAMPLES, TARGETS) if key in data.train]
     stored = {}
     for name in dict.fromkeys(names + labels):
@@ -97,17 +105,31 @@ def _name_arrays(data: Data, inputs: list[fitting.Input], recipe: Recipe | None)
             spare.remove(role)
         else:
             raise CometError(
-                f"The data has no array for the network's {name!r}; it has {', '.join(data.train)}. In an .npz file, "
-                "name the samples x and the targets y, and any further inputs as the network does."
+                f"The data has no array for the network's {name!r}; it has {_listed(data)}. Choose the "
+                f"{'targets with --targets' if is_label else 'samples with --samples'}, or call the samples x, the "
+                "targets y, and any further inputs as the network does."
             )
     if TARGETS in names:
         raise CometError(f"The network has an input called {TARGETS!r}, which is the targets' name. Rename it.")
-    for split in filter(None, (data.train, data.validation)):
-        named = {name: split[key] for name, key in stored.items()}
+    for key in (*stored.values(), TARGETS):
+        check_alike(data, key, "The data is mismatched")
+    for split in data.splits:
+        named = {name: split[key] for name, key in stored.items() if key != TARGETS or name in names}
         named |= {TARGETS: split[TARGETS]} if TARGETS in split else {}
         split.clear()
         split.update(named)
     return {name: TARGETS if stored[name] == TARGETS else name for name in stored}
+
+
+def _listed(data: Data) -> str:
+    return ", ".join(f"{name} {array.shape}" for name, array in list(data.train.items())[:40])
+
+
+def _transform_labels(data: Data, blob: str, key: str, recipe: Recipe | None) -> None:
+    """Targets that have a data layer to themselves, such as label maps, get that layer's transform."""
+    if data.from_layers and recipe and recipe.train and (layer := recipe.train.layer_of(blob)):
+        for split in data.splits:
+            split[key] = fitting.as_numbers(split[key], layer)
 
 
 def _transforms(
@@ -117,16 +139,17 @@ def _transforms(
     transforms = {}
     for wanted in inputs:
         if not fitting.is_picture(data.train[wanted.name], wanted):
-            for split in filter(None, (data.train, data.validation)):
+            for split in data.splits:
                 split[wanted.name] = fitting.arrange(split[wanted.name], wanted)
         samples = data.train[wanted.name]
         if wanted is inputs[0]:
             transforms[wanted.name] = fitting.fit(samples, wanted, settings, data.augment, feed, training)
             if recipe and not feed and holds_files(samples):
                 _feed_as_caffe(transforms[wanted.name], settings)
-            _check_alignment(transforms[wanted.name], wanted.name, data)
-        else:  # a mask or a side input, which goes in as it is stored
-            transforms[wanted.name] = fitting.fit(samples, wanted, Settings(settings.data), (), Feed(), training)
+            _check_alignment(transforms[wanted.name], wanted.name, data, feed if data.from_layers else None)
+        else:  # a mask or a side input goes in as it is stored, unless it has a data layer of its own
+            own = feed.layer_of(wanted.name) if feed and data.from_layers else None
+            transforms[wanted.name] = fitting.fit(samples, wanted, Settings(), (), own or Feed(), training)
     return transforms
 
 
@@ -141,13 +164,14 @@ def _feed_as_caffe(transform: Transform, settings: Settings) -> None:
         warnings.warn(message, CometWarning, stacklevel=1)
 
 
-def _check_alignment(transform: Transform, name: str, data: Data) -> None:
+def _check_alignment(transform: Transform, name: str, data: Data, feed: Feed | None) -> None:
     """Cropping or flipping a picture must not part it from what belongs to its pixels."""
     if transform.geometry is None or not transform.geometry.moves_pixels:
         return
     size = fitting.sample_shape(data.train[name])[-2:]
     for other, array in data.train.items():
-        if other != name and np.squeeze(array[0]).ndim > 1 and (other != TARGETS or array.shape[-2:] != size):
+        independent = other == name or (feed is not None and feed.layer_of(other) is not None)
+        if not independent and is_dense(array.shape) and (other != TARGETS or array.shape[-2:] != size):
             raise CometError(
                 f"The array {other!r}, of shape {array.shape[1:]}, can't follow a resize, crop or flip of the samples. "
                 "Only targets that end in the samples' height and width can. Store the data at the network's size, "
@@ -159,7 +183,7 @@ def _objective(
     net: Network, outputs: Outputs, example: Batch, data: Data, settings: Settings, classes: int | None
 ) -> Classes | objectives.YesOrNo | Regression:
     if TARGETS not in data.train:
-        raise CometError(f"{settings.data} has no targets. In an .npz file, name them y.")
+        raise CometError(f"{settings.data or 'The data'} has no targets. Call them y, or name them with --targets.")
     name, output = next(iter(outputs.items()))
     if not output.is_floating_point():
         raise CometError(f"Output {name!r} is {output.dtype} and has no gradient. Name the scores with --output.")

@@ -18,6 +18,7 @@ from comet_graph.training import checkpoint, curves, metrics, network, progress
 from comet_graph.training.data import batches
 from comet_graph.training.data.batches import Batch
 from comet_graph.training.data.dataset import holds_files
+from comet_graph.training.data.stored import Stored
 from comet_graph.training.job import Job
 from comet_graph.training.objectives import Sums
 from comet_graph.training.optimizers import Stepper
@@ -226,8 +227,8 @@ class Trainer:
     def _loading(self, source: batches.Batches, order: Any) -> contextlib.closing[Any]:
         workers, device = self.settings.workers, self.processes.device
         if workers is None:
-            # Decoding in the background helps a GPU. On a CPU it would take cores from the network.
-            decodes = any(map(holds_files, source.arrays.values())) or any(
+            # Reading and decoding in the background helps a GPU. On a CPU it would take cores from the network.
+            decodes = any(holds_files(x) or isinstance(x, Stored) for x in source.arrays.values()) or any(
                 transform.geometry and transform.geometry.moves_pixels for transform in source.transforms.values()
             )
             cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))

@@ -1,6 +1,8 @@
 """What training needs to know about, and change in, a rewritten network."""
 
+import contextlib
 import dataclasses
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -10,30 +12,68 @@ import torch
 import comet_graph
 from comet_graph import api
 from comet_graph.errors import CometError
+from comet_graph.export.folder import read_folder
+from comet_graph.importers import CAFFE_SUFFIXES
+from comet_graph.importers.caffe.data import FIRST_INPUT
+from comet_graph.importers.caffe.reader import read_feeds
 from comet_graph.ir import annotations
 from comet_graph.ir.editing import prune
 from comet_graph.ir.generic.attributes import TORCH_TYPES
+from comet_graph.recipe import Feed, get_recipe
 from comet_graph.runtime.network import Network
 from comet_graph.training.data.batches import Batch
-from comet_graph.training.data.fitting import Input
+from comet_graph.training.data.dataset import SAMPLES, TARGETS, Data, holds_files
+from comet_graph.training.data.fitting import Input, sample_shape
 from comet_graph.training.objectives import Outputs
 
 _RESHAPES = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 
 
-def open_network(model: str, options: dict[str, Any], sample_shape: tuple[int, ...] | None) -> Network:
+def data_layers(model: Path, solver: Path | None) -> tuple[Feed | None, Feed | None]:
+    """Those for training and for testing, of a Caffe net or of a folder that was rewritten from one."""
+    if _is_caffe(model):
+        return read_feeds(model, solver)
+    recipe = get_recipe(read_folder(model)[0]) if model.is_dir() else None
+    return (recipe.train, recipe.test) if recipe else (None, None)
+
+
+def _is_caffe(model: Path) -> bool:
+    return model.is_file() and model.suffix.lower() in CAFFE_SUFFIXES
+
+
+def open_network(model: str, options: dict[str, Any], data: Data, feed: Feed | None) -> Network:
+    """A Caffe data layer names a database instead of a shape, so there the data decides. `feed` is what named it."""
     if Path(model).is_dir() and not options:
         return comet_graph.load(model)
-    try:
+    if not _is_caffe(Path(model)):
         return comet_graph.rewrite(model, **options)
-    except CometError as error:
-        is_caffe = Path(model).is_file() and Path(model).suffix.lower() != ".onnx"
-        if not (is_caffe and sample_shape and "--input-shape" in str(error)):
-            raise
-    # A Caffe data layer names a database instead of a shape. Only then does the data get to decide.
-    shapes = {"*": (1, *sample_shape), **options.get("input_shapes", {})}
-    options = {**options, "input_shapes": shapes}
-    return comet_graph.rewrite(model, **options)
+    if feed:
+        shapes = _blob_shapes(feed, data)
+    else:
+        try:
+            return comet_graph.rewrite(model, **options)  # a shape that the net declares stands
+        except CometError:
+            shapes = {FIRST_INPUT: (1, *sample_shape(data.train[SAMPLES]))} if SAMPLES in data.train else {}
+        with contextlib.suppress(CometError):  # `rewrite` says it better
+            if feed := read_feeds(model, options.get("solver"))[0]:
+                shapes = _blob_shapes(feed, data)
+    return comet_graph.rewrite(model, **{**options, "input_shapes": shapes | options.get("input_shapes", {})})
+
+
+def _blob_shapes(feed: Feed, data: Data) -> dict[str, tuple[int, ...]]:
+    shapes = {}
+    for role, blob in zip_longest((SAMPLES, TARGETS)[: len(feed.all_blobs)], feed.all_blobs):
+        if (array := data.train.get(blob, data.train.get(role))) is None:
+            continue
+        shape, layer = array.shape[1:], feed.layer_of(blob)
+        if layer and (layer.kind != "HDF5Data" or not data.from_layers):
+            shape = sample_shape(array)
+            if len(shape) == 3:
+                converted = holds_files(array) or not data.from_layers
+                sides = [layer.crop_size] * 2 if layer.crop_size else layer.resize or shape[1:]
+                shape = ((converted and layer.channels) or shape[0], *sides)
+        shapes[blob] = (feed.batch_size or 1, *shape)
+    return shapes
 
 
 def inputs(net: Network) -> list[Input]:

@@ -1,16 +1,21 @@
 """Losses and validation metrics for one output, and how the right one is told from the data."""
 
+import math
+import warnings
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import numpy as np
 import torch
 from torch.nn import functional
 
-from comet_graph.errors import CometError
+from comet_graph.errors import CometError, CometWarning
 from comet_graph.training.data.batches import Batch
 from comet_graph.training.data.dataset import TARGETS, Data
+from comet_graph.training.data.stored import Array, is_surveyed_whole, mapped
 from comet_graph.training.settings import Settings
+from comet_graph.training.targets import labels_in, values_of
 
 Outputs = dict[str, torch.Tensor]
 Sums = dict[str, torch.Tensor]
@@ -18,6 +23,9 @@ _NO_LABEL = -100  # torch's own default for a label to ignore
 
 
 class Objective(Protocol):
+    @property
+    def name(self) -> str: ...
+
     def loss(self, outputs: Outputs, batch: Batch) -> torch.Tensor: ...
 
     def tally(self, outputs: Outputs, batch: Batch) -> Sums:
@@ -30,6 +38,7 @@ class Objective(Protocol):
 class Classes:
     """Cross-entropy, for one label per sample or per pixel."""
 
+    name = "cross-entropy"
     output: str
     count: int
     classes_last: bool = False
@@ -37,19 +46,27 @@ class Classes:
     dense: bool = False
     probabilities: bool = False  # the output has been through a softmax that can't be bypassed
     target: str = TARGETS
+    soft: bool = False  # the targets give each class's share: one-hot, smoothed or mixed
+
+    def _by_class(self, values: torch.Tensor, rows: int) -> torch.Tensor:
+        if self.classes_last:
+            values = values.reshape(rows, -1, self.count).transpose(1, 2)
+        return values.reshape(rows, self.count, -1)
 
     def _flat(self, outputs: Outputs, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         """Scores as (sample, class, position) and labels as (sample, position)."""
-        scores, rows = outputs[self.output].float(), len(batch[self.target])
-        if self.classes_last:
-            scores = scores.reshape(rows, -1, self.count).transpose(1, 2)
-        scores = scores.reshape(rows, self.count, -1)
+        targets = batch[self.target]
+        scores = self._by_class(outputs[self.output].float(), len(targets))
         if self.probabilities:
             scores = scores.clamp_min(torch.finfo(scores.dtype).tiny).log()
-        return scores, batch[self.target].long().reshape(rows, -1)
+        labels = self._by_class(targets, len(targets)).argmax(1) if self.soft else targets.long()
+        return scores, labels.reshape(len(targets), -1)
 
     def loss(self, outputs: Outputs, batch: Batch) -> torch.Tensor:
         scores, labels = self._flat(outputs, batch)
+        if self.soft:
+            shares = self._by_class(batch[self.target].float(), len(scores))
+            return functional.cross_entropy(scores, functional.normalize(shares, p=1, dim=1))
         total = functional.cross_entropy(scores, labels, ignore_index=self.ignore_label, reduction="none").sum()
         return total / (labels != self.ignore_label).sum().clamp_min(1)  # a batch may have no labels at all
 
@@ -81,6 +98,7 @@ class Classes:
 class YesOrNo:
     """Binary cross-entropy, for a single score or several independent labels."""
 
+    name = "binary cross-entropy"
     output: str
     ignore_label: int = _NO_LABEL
 
@@ -104,20 +122,23 @@ class YesOrNo:
 
 @dataclass
 class Regression:
-    """Mean squared error."""
-
+    name = "mean squared error"
     output: str
+    ignore_label: int | None = None
 
-    def _errors(self, outputs: Outputs, batch: Batch) -> torch.Tensor:
+    def _errors(self, outputs: Outputs, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        """With 0 where the target is ignored, and the count of the others."""
         targets = batch[TARGETS].float()
-        return outputs[self.output].float().reshape(targets.shape) - targets
+        known = targets != (math.nan if self.ignore_label is None else self.ignore_label)
+        return torch.where(known, outputs[self.output].float().reshape(targets.shape) - targets, 0), known.sum()
 
     def loss(self, outputs: Outputs, batch: Batch) -> torch.Tensor:
-        return self._errors(outputs, batch).square().mean()
+        errors, count = self._errors(outputs, batch)
+        return errors.square().sum() / count.clamp_min(1)
 
     def tally(self, outputs: Outputs, batch: Batch) -> Sums:
-        errors = self._errors(outputs, batch)
-        return {"squared": errors.square().sum(), "absolute": errors.abs().sum(), "count": torch.tensor(errors.numel())}
+        errors, count = self._errors(outputs, batch)
+        return {"squared": errors.square().sum(), "absolute": errors.abs().sum(), "count": count}
 
     def summarise(self, sums: Sums) -> dict[str, float]:
         return {"rmse": float((sums["squared"] / sums["count"]).sqrt()), "mae": float(sums["absolute"] / sums["count"])}
@@ -126,27 +147,11 @@ class Regression:
 def choose(
     name: str, output: torch.Tensor, targets: torch.Tensor, data: Data, settings: Settings, classes: int | None
 ) -> Classes | YesOrNo | Regression:
-    """Pick from one batch's output and targets. One-hot targets in `data` are replaced by labels."""
+    """Pick from one batch's output and targets, and the values of all targets."""
     scores, wanted = _squeezed(output), _squeezed(targets)
-    stored = data.train[TARGETS]
     ignored = _NO_LABEL if settings.ignore_label is None else settings.ignore_label
     if scores == wanted:
-        if settings.task == "regression":
-            return Regression(name)
-        if (axis := _one_hot_axis(stored)) is not None:
-            for split in filter(None, (data.train, data.validation)):
-                split[TARGETS] = split[TARGETS].argmax(axis)
-            return Classes(name, stored.shape[axis], classes_last=axis == -1, dense=len(scores) > 1)
-        known = stored[stored != ignored]
-        soft = settings.task is not None and known.min() >= 0 and known.max() <= 1
-        if soft or np.isin(known, (0, 1)).all():
-            return YesOrNo(name, ignored)
-        if settings.task is None and stored.dtype.kind == "f":
-            return Regression(name)
-        raise CometError(
-            f"The targets run from {known.min()} to {known.max()}, and output {name!r} has one value for each. "
-            f"For classes, add --classes {int(known.max()) + 1}. For quantities, add --task regression."
-        )
+        return _for_each_value(name, scores, data.train[TARGETS], settings)
     if settings.task != "regression" and wanted in (scores[1:], scores[:-1]):
         last = wanted != scores[1:] or (wanted == scores[:-1] and output.ndim == 3)  # tokens: (sample, token, class)
         objective = Classes(name, scores[-1 if last else 0], last, ignored, dense=bool(wanted))
@@ -159,10 +164,36 @@ def choose(
     )
 
 
+def _for_each_value(
+    name: str, shape: tuple[int, ...], targets: Array, settings: Settings
+) -> Classes | YesOrNo | Regression:
+    """The objective for targets of the output's own shape."""
+    if settings.task == "regression":
+        return Regression(name, settings.ignore_label)
+    ignored = _NO_LABEL if settings.ignore_label is None else settings.ignore_label
+    values = values_of(targets, ignored)
+    if values.class_axis is not None:
+        last = values.class_axis == -1
+        return Classes(name, shape[-1 if last else 0], last, dense=len(shape) > 1, soft=True)
+    if values.are_binary or values.are_two_levels or (settings.task and values.low >= 0 and values.high <= 1):
+        return YesOrNo(name, ignored)
+    if settings.task is None and targets.dtype.kind == "f":
+        if len(values.distinct) == 2:
+            message = (
+                f"The targets are only {values.low:g} and {values.high:g}, and are trained on as quantities. "
+                "If they mean no and yes, store them as 0 and 1. If not, add --task regression."
+            )
+            warnings.warn(message, CometWarning, stacklevel=1)
+        return Regression(name, settings.ignore_label)
+    raise CometError(
+        f"The targets run from {values.low:g} to {values.high:g}, and output {name!r} has one value for each. "
+        f"For classes, add --classes {values.high + 1:.0f}. For quantities, add --task regression."
+    )
+
+
 def check_labels(objective: Classes, data: Data, classes: int | None) -> None:
     """`classes` is what the user asked for, which settles the count when the data lacks the last classes."""
-    splits = filter(None, (data.train, data.validation))
-    labels = np.unique(np.concatenate([np.unique(split[objective.target]) for split in splits]))
+    labels = labels_in([split[objective.target] for split in data.splits])
     labels = labels[labels != objective.ignore_label]
     if not labels.size:
         raise CometError(f"Every label is {objective.ignore_label}, which is ignored. Check --ignore-label.")
@@ -174,21 +205,35 @@ def check_labels(objective: Classes, data: Data, classes: int | None) -> None:
     if labels[0] < 0:
         raise CometError(f"The data has the label {labels[0]}. To skip such samples, add --ignore-label={labels[0]}.")
     found = len(data.class_names) if data.class_names else int(labels[-1]) + 1
-    if found > objective.count or (found < objective.count and classes is None and not objective.dense):
-        described = f"{found} classes" if data.class_names else f"labels from {int(labels[0])} to {found - 1}"
-        only_last = found > objective.count and labels.size > 1 and labels[-2] < objective.count < found - 1
+    described = f"{found} classes" if data.class_names else f"labels from {int(labels[0])} to {found - 1}"
+    mismatch = (
+        f"The data has {described}, and the network's output {objective.output!r} has {objective.count} classes. "
+        f"Add --classes {found} to replace the classifier"
+    )
+    if found > objective.count:
+        only_last = labels.size > 1 and labels[-2] < objective.count < found - 1
         raise CometError(
-            f"The data has {described}, and the network's output {objective.output!r} has {objective.count} classes. "
-            f"Add --classes {found} to replace the classifier"
-            + (f", or --ignore-label {found - 1} if that marks missing labels." if only_last else ".")
+            mismatch + (f", or --ignore-label {found - 1} if that marks missing labels." if only_last else ".")
         )
+    in_part = [split for split in data.splits if not is_surveyed_whole(split[objective.target])]
+    if found < objective.count and classes is None and not objective.dense:
+        if not (in_part or data.from_layers):  # unread labels may be higher, and Caffe trains such a net as it is
+            raise CometError(f"{mismatch}.")
+        warnings.warn(f"{mismatch}, if the others never occur.", CometWarning, stacklevel=1)
+    for split in in_part:
+        split[objective.target] = mapped(partial(_checked, objective), split[objective.target])
+
+
+def _checked(objective: Classes, labels: np.ndarray) -> np.ndarray:
+    """On the host as they are loaded, since a GPU would answer a wrong label by ending the process."""
+    known = labels[labels != objective.ignore_label]
+    if (wrong := known[(known < 0) | (known >= objective.count) | (known != np.round(known))]).size:
+        raise CometError(
+            f"The data has the label {wrong[0]}, and the network's output {objective.output!r} has {objective.count} "
+            f"classes. Correct it, or add --ignore-label={wrong[0]:.0f}."
+        )
+    return labels
 
 
 def _squeezed(batch: torch.Tensor) -> tuple[int, ...]:
     return tuple(size for size in batch.shape[1:] if size != 1)
-
-
-def _one_hot_axis(targets: np.ndarray) -> int | None:
-    if targets.ndim < 2 or not np.isin(targets, (0, 1)).all():
-        return None
-    return next((axis for axis in (1, -1) if targets.shape[axis] > 1 and (targets.sum(axis) == 1).all()), None)

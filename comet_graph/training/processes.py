@@ -64,7 +64,7 @@ def join(device_name: str | None) -> Iterator[Processes]:
             distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
             stack.callback(distributed.destroy_process_group)
         if distributed.is_available() and distributed.is_initialized():
-            hosts = None if distributed.get_backend() == "gloo" else distributed.new_group(backend="gloo")
+            hosts: Any = None if distributed.get_backend() == "gloo" else distributed.new_group(backend="gloo")
             yield Processes(device, distributed.get_rank(), distributed.get_world_size(), hosts)
         else:
             yield Processes(device)

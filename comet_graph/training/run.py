@@ -23,6 +23,7 @@ _LOCK_SECONDS = 10  # the loader processes of a killed run hold its lock for a f
 # The flags that may differ when a run is resumed.
 _CHANGEABLE = {"data", "val_data", "epochs", "steps", "device", "workers"}
 _CHANGEABLE |= {"log_every", "validate_every", "checkpoint_every"}
+_ADDABLE = {"fill_missing", "ignore_label"}  # large data may show its need of them only midway
 
 Stamp = list[tuple[int, int, int]]
 
@@ -92,12 +93,12 @@ class Run:
         if Path(stored["model"]).name != Path(model).name:
             raise CometError(f"{self.folder} is a run of {stored['model']}, not {model}. Choose another --out.")
         flags = stored["flags"]
-        defaults = _as_json({field.name: field.default for field in dataclasses.fields(Settings)[1:]})
+        defaults = _as_json({field.name: field.default for field in dataclasses.fields(Settings)})
         for name, value in _as_json(given).items():
             before = flags.get(name, defaults.get(name))
             if name in ("weights", "solver") and before and Path(before).name == Path(value).name:
                 continue  # they are inside the run's model by now, so they may have moved
-            if name not in _CHANGEABLE and value != before:
+            if name not in _CHANGEABLE and value != before and not (name in _ADDABLE and before is None):
                 raise CometError(
                     f"{self.folder} was started with {name} = {before}, and can't resume with {value}. "
                     "Leave that flag out, or start a new run with another --out."

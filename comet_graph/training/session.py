@@ -12,10 +12,11 @@ import torch
 import comet_graph
 from comet_graph import api
 from comet_graph.errors import CometError, CometWarning
+from comet_graph.recipe import Feed
 from comet_graph.training import data as datasets
 from comet_graph.training import network, processes, signals
-from comet_graph.training.data.dataset import SAMPLES
-from comet_graph.training.data.fitting import sample_shape
+from comet_graph.training.data.dataset import Data
+from comet_graph.training.data.named import Choice
 from comet_graph.training.job import Job, assemble
 from comet_graph.training.loop import Trainer
 from comet_graph.training.run import Run, load_trained
@@ -40,11 +41,9 @@ def train(model: str, out: Path, flags: dict[str, Any], resume: bool, say: Calla
         if not group.leads:
             say = _stay_silent
             stack.enter_context(warnings.catch_warnings(action="ignore", category=CometWarning))
-        validation_path = Path(settings.val_data) if settings.val_data else None
-        data = datasets.read(Path(settings.data), validation_path, settings.val_share)
+        data, feed = _read_data(settings, run.model if resuming else Path(model), options.get("solver"))
         torch.manual_seed(settings.seed or 0)
-        shape = sample_shape(data.train[SAMPLES]) if SAMPLES in data.train else None
-        net = comet_graph.load(run.model) if resuming else network.open_network(model, options, shape)
+        net = comet_graph.load(run.model) if resuming else network.open_network(model, options, data, feed)
         job = assemble(net, data, settings, options.get("classes"), group)
         trainer = Trainer(job, settings, run, group)
         if resuming:
@@ -62,6 +61,8 @@ def train(model: str, out: Path, flags: dict[str, Any], resume: bool, say: Calla
                 api.save(net, run.model)
         del net  # the job may have its own copy
 
+        if feed:
+            say(f"Reading {' and '.join(str(layer.found_at or layer.source) for layer in (feed, *feed.others))}.")
         say(_summary(job, group))
         if resume:
             say(f"Resuming after step {trainer.step}." if resuming else f"{out} has no checkpoint, so it starts anew.")
@@ -82,8 +83,6 @@ def _stay_silent(text: str) -> None:
 
 
 def _divide(flags: dict[str, Any]) -> tuple[Settings, dict[str, Any]]:
-    if "data" not in flags:
-        raise CometError("Say what to train on with --data.")
     if "epochs" in flags and "steps" in flags:
         raise CometError("Give either --epochs or --steps, not both.")
     names = {field.name for field in dataclasses.fields(Settings)}
@@ -92,6 +91,18 @@ def _divide(flags: dict[str, Any]) -> tuple[Settings, dict[str, Any]]:
     if "memory_budget" in options and settings.batch:
         options["batch"] = settings.batch
     return settings, options
+
+
+def _read_data(settings: Settings, model: Path, solver: Path | None) -> tuple[Data, Feed | None]:
+    """With the data layers that named it, if --data didn't."""
+    validation_path = Path(settings.val_data) if settings.val_data else None
+    choice = Choice(settings.samples, settings.targets, settings.fill_missing, settings.ignore_label)
+    if settings.data:
+        return datasets.read(Path(settings.data), validation_path, settings.val_share, choice), None
+    train, test = network.data_layers(model, solver)
+    if train is None or settings.samples or settings.targets:
+        raise CometError("Say what to train on with --data.")
+    return datasets.read_layers(train, test, validation_path, settings.val_share, choice), train
 
 
 def _check_classes(run: Run, names: list[str] | None) -> None:
@@ -111,5 +122,5 @@ def _summary(job: Job, group: processes.Processes) -> str:
     return (
         f"Training on {len(job.train):,} samples, {checked}: {regime.steps:,} steps "
         f"({regime.steps / regime.steps_per_epoch:.3g} epochs) of {batch} on {group.device}, "
-        f"{regime.optimizer} at rate {regime.lr:g}."
+        f"{regime.optimizer} at rate {regime.lr:g}, minimising {job.objective.name}."
     )

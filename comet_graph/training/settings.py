@@ -13,9 +13,12 @@ PRECISIONS = ("float32", "bfloat16", "float16")
 class Settings:
     """One field per flag. None leaves the choice to a Caffe solver, the data or the default, in that order."""
 
-    data: str
+    data: str | None = None  # None leaves it to a Caffe net's data layers
     val_data: str | None = None
     val_share: float = 0.1
+    samples: tuple[str, ...] = ()
+    targets: tuple[str, ...] = ()
+    fill_missing: float | None = None
     task: str | None = None
     ignore_label: int | None = None
     resize: bool = False

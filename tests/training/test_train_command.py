@@ -132,6 +132,51 @@ def test_other_ways_to_store_labels(cli, kind):
     assert final()["accuracy"] == 1 and final()["loss"] < 0.25
 
 
+def smoothed(labels, on, off):
+    return np.where(np.eye(3, dtype=bool)[labels], on, off)
+
+
+@pytest.mark.parametrize(
+    ("shares", "dense"),
+    [
+        (smoothed(np.arange(6) % 3, 0.9 + 0.1 / 3, 0.1 / 3).astype(np.float16), False),
+        (smoothed(np.arange(6) % 3, 0.9, 0.01), False),
+        (RANDOM.dirichlet([1, 1, 1], 6), False),
+        (np.moveaxis(smoothed(RANDOM.integers(0, 3, (6, SIDE, SIDE)), 0.8, 0.1), -1, 1), True),
+    ],
+    ids=["smoothed", "by hand", "mixed", "by pixel"],
+)
+def test_soft_labels_are_classes(cli, shares, dense):
+    x = RANDOM.normal(size=(6, 1, SIDE, SIDE)).astype(np.float32)
+    np.savez("data.npz", x=x, y=shares, x_val=x, y_val=shares)
+    assert "minimising cross-entropy" in cli("train", network(dense=dense), "--data", "data.npz", "--steps", 1)
+    scores = torch.tensor(run_onnx("runs/net/trained.onnx", x))
+    expected = nn.functional.cross_entropy(scores, torch.tensor(shares / shares.sum(1, keepdims=True)).float())
+    assert final()["loss"] == pytest.approx(float(expected), rel=1e-3)
+    assert final()["accuracy"] == pytest.approx((scores.numpy().argmax(1) == shares.argmax(1)).mean())
+
+
+@pytest.mark.parametrize(
+    ("y", "flags", "loss"),
+    [
+        (RANDOM.choice([0.05, 0.95], (8, 3)), (), "binary cross-entropy"),
+        (RANDOM.random((8, 3)), (), "mean squared error"),
+        (RANDOM.dirichlet([1, 1, 1], 8), ("--task", "regression"), "mean squared error"),
+    ],
+)
+def test_other_fractions(cli, y, flags, loss):
+    np.savez("data.npz", x=stripes(8)[0], y=y)
+    assert f"minimising {loss}" in cli("train", network(), "--data", "data.npz", "--steps", 1, *flags)
+
+
+def test_regression_leaves_out_missing_targets(cli):
+    x, y = RANDOM.normal(size=(8, 1, SIDE, SIDE)).astype(np.float32), RANDOM.normal(size=(8, 3))
+    y[::2, 1] = np.nan
+    np.savez("data.npz", x=x, y=y, x_val=x, y_val=y)
+    cli("train", network(), "--data", "data.npz", "--steps", 1, "--ignore-label", -9999)
+    assert final()["mae"] == pytest.approx(np.nanmean(abs(run_onnx("runs/net/trained.onnx", x) - y)), rel=1e-4)
+
+
 def test_inputs_are_matched_by_name(cli):
     text = """<ir_version: 9, opset_import: ["": 18]>
         pair (float[N, 2] left, float[N, 2] right) => (float[N, 1] out) <float[2, 1] w = {0.3, -0.1}> {

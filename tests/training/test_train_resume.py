@@ -16,7 +16,7 @@ import torch
 from training_cases import SIDE, assert_same_weights, class_folders, network, records, run_onnx, saved, stripes_file
 
 from comet_graph.training import checkpoint, session
-from comet_graph.training.data import folders
+from comet_graph.training.data import images
 from comet_graph.training.optimizers import Stepper
 
 HERE = Path(__file__).parents[1]
@@ -108,7 +108,7 @@ def test_a_full_disk_keeps_the_checkpoint_before(cli, monkeypatch):
 
 
 def test_an_image_found_damaged_midway_is_named_and_costs_nothing(cli, monkeypatch):
-    monkeypatch.setattr(folders, "_CHECKED_AHEAD", 0)
+    monkeypatch.setattr(images, "_CHECKED_AHEAD", 0)
     class_folders("photos/train")
     Path(class_folders("photos/val"), "eel", "2.png").write_text("gone")
     printed = cli("train", network(), "--data", "photos", "--batch", 4, "--epochs", 2, code=1)

@@ -19,7 +19,7 @@ from comet_graph.recipe import Feed
 from comet_graph.training.data import read
 from comet_graph.training.data.batches import Batches, in_order, shuffled
 from comet_graph.training.data.fitting import Input, arrange, fit
-from comet_graph.training.data.folders import open_image
+from comet_graph.training.data.images import open_image
 from comet_graph.training.settings import Settings
 
 RANDOM = np.random.default_rng(0)
@@ -161,6 +161,90 @@ def test_sixteen_bits_are_scaled_and_photographs_turned_upright(tmp_path):
     exif[0x0112] = 6
     Image.new("RGB", (5, 4)).save(tmp_path / "turned.jpg", exif=exif)
     assert open_image(tmp_path / "turned.jpg").shape == (5, 4, 3)
+
+
+def loaded(folder, pictures, suffix="tif"):
+    """The pictures as a network gets them, on a scale of 0 to 1."""
+    files = np.array([str(folder / f"{number}.{suffix}") for number in range(len(pictures))])
+    for file, picture in zip(files, pictures, strict=True):
+        Image.fromarray(picture).save(file)
+    return fitted(files, (1, *pictures[0].shape[:2]), mean=(0,), std=(1,))(files, None)[0][:, 0].numpy()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "black", "white"),
+    [
+        (np.float32, 0, 1),
+        (np.float32, 0, 255),
+        (np.float32, -1e-9, 3e-9),
+        (np.float32, 250, 320),
+        (np.int32, 0, 255),
+        (np.int32, -1000, 3000),
+        (np.int32, 0, 2**30),
+        (np.uint16, 0, 4095),
+        (np.uint16, 0, 65535),
+    ],
+)
+def test_deep_images_share_one_range_and_keep_their_differences(tmp_path, dtype, black, white):
+    levels = np.linspace(0, 1, 3 * 64).reshape(3, 8, 8)
+    np.testing.assert_allclose(loaded(tmp_path, (black + levels * (white - black)).astype(dtype)), levels, atol=0.01)
+
+
+def test_nan_in_an_image_is_refused_and_blank_images_are_mentioned(tmp_path):
+    with pytest.raises(CometError, match=r"0\.tif holds NaN"):
+        loaded(tmp_path, np.full((2, 4, 4), np.nan, np.float32))
+    with pytest.warns(CometWarning, match="is blank"):
+        loaded(tmp_path, np.zeros((2, 4, 4), np.uint8))
+
+
+@pytest.mark.parametrize("ink", [0, 255])
+@pytest.mark.parametrize("kind", ["RGBA", "LA", "palette"])
+def test_drawings_on_a_transparent_ground_show(tmp_path, ink, kind):
+    drawn = np.eye(6, dtype=np.uint8)
+    if kind == "palette":
+        image = Image.fromarray(drawn).convert("P")
+        image.putpalette([ink] * 6)
+        image.save(tmp_path / "a.png", transparency=0)
+    else:
+        Image.fromarray(np.dstack([np.full_like(drawn, ink)] * (len(kind) - 1) + [255 * drawn])).save(
+            tmp_path / "a.png"
+        )
+    for channels in (1, 3):
+        assert (open_image(tmp_path / "a.png", channels) == np.where(drawn, ink, 255 - ink)[..., None]).all()
+
+
+@pytest.mark.parametrize(
+    ("folders", "classes", "validated"),
+    [
+        ("bus car train", "bus car train", False),
+        ("Train test tram", "Train test tram", False),
+        ("images text text/scans", "images text", False),
+        ("bus train train train/steam", "bus train", False),
+        ("bus/red freight_train/old", "bus freight_train", False),
+        ("train/bus train/train test/bus test/train extra", "bus train", True),
+        ("Training_Set/a Training_Set/b Test_Set/a", "a b", True),
+        ("seg_train/a seg_train/b seg_test/b seg_pred", "a b", True),
+    ],
+)
+def test_classes_are_told_from_parts(tmp_path, folders, classes, validated):
+    for number, name in enumerate(folders.split()):
+        (tmp_path / name).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (2, 2)).save(tmp_path / name / f"{number}.png")
+    data = read(tmp_path, validation_share=0)
+    assert (data.class_names, data.validation is not None) == (classes.split(), validated)
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        ("train test1", "no training images sorted into classes"),
+        ("bus/red train/steam", "could be the training part, or a class"),
+        ("train/images train/masks", "taken for two classes"),
+    ],
+)
+def test_folders_that_could_be_misread_are_refused(tmp_path, folders, message):
+    with pytest.raises(CometError, match=message):
+        read(class_folders(tmp_path, folders.split(), each=1))
 
 
 def test_validation_images_match_torchvision(tmp_path):

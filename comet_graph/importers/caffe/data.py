@@ -1,11 +1,13 @@
 """Layers that bring data in: the shapes of the net's inputs, and how training should feed them."""
 
 import operator
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from comet_graph import recipe
 from comet_graph.errors import CometError
-from comet_graph.importers.caffe import files
+from comet_graph.importers.caffe import losses, schema
 from comet_graph.importers.caffe.net import Layer
 from comet_graph.importers.caffe.schema import Message
 from comet_graph.importers.caffe.wiring import Wiring, Write
@@ -24,6 +26,7 @@ DATA_LAYERS = {
     "WindowData": "window_data_param",
 }
 _WITH_CLASS_LABELS = ("Data", "ImageData", "MemoryData", "WindowData")
+_ENDS = (*losses.LOSS_LAYERS, *losses.IGNORED_LAYERS)
 
 
 def inputs(wiring: Wiring) -> list[Write]:
@@ -95,24 +98,47 @@ def batch_size(layer: Layer) -> int | None:
 
 
 def feed(layers: list[Layer]) -> recipe.Feed | None:
-    """From the first layer that reads a data set. A deploy file's Input is only an example, so it gives none."""
-    layer = next((layer for layer in layers if layer.type in DATA_LAYERS.keys() - {"Input", "DummyData"}), None)
-    if layer is None:
+    """From the layers that read a data set. A deploy file's Input is only an example, so it gives none."""
+    readers = [one for one in layers if one.type in DATA_LAYERS.keys() - {"Input", "DummyData"} and one.spec.top]
+    if not readers:
         return None
-    transform = _transform(layer)
+    # Labels may have a layer of their own, and it may come first.
+    taken = [blob for one in layers if one.type not in _ENDS for blob in one.spec.bottom]
+    readers.sort(key=lambda reader: [*taken, reader.spec.top[0]].index(reader.spec.top[0]))
+    first, *others = map(_feed, readers)
+    first.others = others
+    return first
+
+
+def _feed(layer: Layer) -> recipe.Feed:
+    transform, settings = _transform(layer), _settings(layer)
     if transform.mean_file and transform.mean_value:
         raise layer.error("it has both mean_file and mean_value. Keep one.")
-    mean_file = transform.mean_file and str(files.find(transform.mean_file, layer.block.path) or transform.mean_file)
+    if not transform.scale:
+        raise layer.error("its scale is 0, which would erase the data. Correct it.")
+    source = getattr(settings, "source", "")
     return recipe.Feed(
         blobs=list(layer.spec.top),
         batch_size=batch_size(layer),
         scale=transform.scale,
         mean_values=list(transform.mean_value),
-        mean_file=mean_file or None,
+        mean_file=_locate(transform.mean_file, layer) or transform.mean_file or None,
         crop_size=transform.crop_size or None,
         mirror=transform.mirror,
         resize=_resize(layer),
+        source=source or None,
+        found_at=_locate(source, layer),
+        kind=schema.choice(settings, "backend") if layer.type == "Data" else layer.type,
+        root_folder=getattr(settings, "root_folder", ""),
+        channels=_channels(layer),
     )
+
+
+def _locate(written: str, layer: Layer) -> str | None:
+    """From the current folder, as Caffe does. Failing that, from where Caffe was probably run."""
+    relative, folders = Path(written.replace("\\", "/")), layer.block.path.absolute().parents
+    candidates = [relative.absolute(), *(folder / relative for folder in folders), folders[0] / relative.name]
+    return next((str(path) for path in candidates if written and os.path.exists(path)), None)
 
 
 def _settings(layer: Layer) -> Message:
@@ -147,7 +173,7 @@ def _channels(layer: Layer) -> int | None:
     transform = _transform(layer)
     if layer.type == "ImageData":
         return 3 if layer.spec.image_data_param.is_color else 1
-    if layer.type == "WindowData" or transform.force_color:
+    if layer.type == "WindowData" or transform.force_color or layer.spec.data_param.force_encoded_color:
         return 3
     if transform.force_gray:
         return 1

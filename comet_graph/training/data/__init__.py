@@ -1,4 +1,4 @@
-"""Reads what `--data` names: class folders, idx files, CIFAR or .npz arrays."""
+"""Reads what `--data`, or else a Caffe net's data layers, name."""
 
 import zlib
 from pathlib import Path
@@ -6,41 +6,81 @@ from pathlib import Path
 import numpy as np
 
 from comet_graph.errors import CometError
-from comet_graph.training.data import cifar, folders, idx, npz
-from comet_graph.training.data.dataset import SAMPLES, TARGETS, Data, Split, holds_files, length, select
+from comet_graph.recipe import Feed
+from comet_graph.training.data import array_files, cifar, databases, folders, idx, layers, lists
+from comet_graph.training.data.dataset import SAMPLES, TARGETS, Data, Split, check_alike, holds_files, length, select
+from comet_graph.training.data.named import Choice
 
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+_LISTS = (".txt", ".list", ".lst")
+_BY_USUAL_NAMES = Choice()
 
 
-def read(path: Path, validation_path: Path | None = None, validation_share: float = 0.1) -> Data:
+def read(
+    path: Path, validation_path: Path | None = None, validation_share: float = 0.1, choice: Choice = _BY_USUAL_NAMES
+) -> Data:
     """Data with no validation part of its own gives up `validation_share` of its samples for one."""
-    data = _read_any(path)
-    if validation_path is not None:
-        data.validation = _validation_from(_read_any(validation_path), data, validation_path)
-    if data.validation is None and validation_share > 0:
-        data.train, data.validation = _hold_out(data.train, validation_share)
-    if data.validation is not None:
-        _check_alike(data.train, data.validation, validation_path or path)
+    return _with_validation(_read_any(path, choice), path, validation_path, validation_share, choice)
+
+
+def read_layers(
+    train: Feed, test: Feed | None, validation_path: Path | None, validation_share: float, choice: Choice
+) -> Data:
+    data = layers.read(train, None if validation_path else test, choice)
+    if validation_path and len(train.blobs) > 1:  # other data has its labels under the standard name
+        data.train[TARGETS] = data.train.pop(train.blobs[1])
+    return _with_validation(data, (test or train).source, validation_path, validation_share, choice)
+
+
+def _with_validation(data: Data, place: object, path: Path | None, share: float, choice: Choice) -> Data:
+    if path is not None:
+        data.validation = _validation_from(_read_any(path, choice), data, path)
+    if data.validation is None and share > 0:
+        data.train, data.validation = _hold_out(data.train, share)
+    for role in (SAMPLES, TARGETS):
+        check_alike(data, role, path or place)
     return data
 
 
-def _read_any(path: Path) -> Data:
+def _read_any(path: Path, choice: Choice) -> Data:
     if not path.exists():
-        raise CometError(f"{path} doesn't exist. Give --data a folder or an .npz file.")
-    if path.is_file():
-        if path.name.lower().endswith(_ARCHIVES):
-            raise CometError(f"{path} is an archive. Unpack it, and give --data the folder.")
-        if path.suffix.lower() != ".npz":
-            raise CometError(f"{path} is not an .npz file. For other formats, give --data the folder that holds them.")
-        return npz.read_file(path)
-    for reader in (idx.read, cifar.read, npz.read_folder, folders.read):
+        raise CometError(f"{path} doesn't exist. Check the path.")
+    if path.is_file() and not databases.is_lmdb(path):
+        return _read_file(path, choice)
+    # Arrays that lie among image folders are usually notes on them, unless their names or the flags say otherwise.
+    arrays_first = choice.samples or choice.targets or (path / "train.npz").is_file()
+    if arrays_first and path.is_dir() and (data := array_files.read_folder(path, choice)):
+        return data
+    for reader in (idx.read, cifar.read, folders.read, databases.read) if path.is_dir() else (databases.read,):
         if data := reader(path):
-            return data
+            return _without_names(data, path, choice)
+    if data := array_files.read_folder(path, choice):
+        return data
     raise CometError(
         f"{path} holds no data that can be trained on. Expected one folder of images per class (perhaps under "
-        "train/ and val/), MNIST-style idx files, CIFAR batches or .npz arrays. LMDB and LevelDB are not read: "
-        "use the files that they were made from."
+        "train/ and val/), an LMDB, HDF5 or NetCDF-4 files, .npy or .npz arrays, idx files or CIFAR batches."
     )
+
+
+def _read_file(file: Path, choice: Choice) -> Data:
+    if file.name.lower().endswith(_ARCHIVES):
+        raise CometError(f"{file} is an archive. Unpack it, and give --data the folder.")
+    if array_files.is_array_file(file):
+        return array_files.read_file(file, choice)
+    if file.suffix.lower() not in _LISTS:
+        raise CometError(
+            f"{file} is not an HDF5, NetCDF-4, .npy or .npz file, or a .txt list of files. "
+            "For other formats, give --data the folder that holds them."
+        )
+    if lists.lists_images(file):
+        return _without_names(Data(lists.read_images(file), augment=("crop", "flip")), file, choice)
+    return array_files.read_listed(lists.read_paths(file), file, choice)
+
+
+def _without_names(data: Data, path: Path, choice: Choice) -> Data:
+    if choice.samples or choice.targets:
+        raise CometError(f"{path} has no named arrays to choose from. Leave out --samples and --targets.")
+    return data
 
 
 def _validation_from(other: Data, data: Data, path: Path) -> Split:
@@ -54,11 +94,12 @@ def _hold_out(split: Split, share: float) -> tuple[Split, Split | None]:
     """The same samples are held out whatever the seed, so that runs can be compared."""
     count = length(split)
     held = np.zeros(count, bool)
-    if SAMPLES in split and holds_files(split[SAMPLES]):
+    files, labels = split.get(SAMPLES), split.get(TARGETS)
+    if isinstance(files, np.ndarray) and holds_files(files) and isinstance(labels, np.ndarray):
         # Ranking by name keeps the choice nearly the same when files come or go.
-        rank = np.array([zlib.crc32(Path(file).name.encode(errors="replace")) for file in split[SAMPLES]])
-        for label in np.unique(split[TARGETS]):
-            rows = np.flatnonzero(split[TARGETS] == label)
+        rank = np.array([zlib.crc32(Path(file).name.encode(errors="replace")) for file in files])
+        for label in np.unique(labels):
+            rows = np.flatnonzero(labels == label)
             held[rows[np.argsort(rank[rows], kind="stable")[: _held_count(len(rows), share)]]] = True
     else:
         held[np.random.default_rng(0).permutation(count)[: _held_count(count, share)]] = True
@@ -67,17 +108,3 @@ def _hold_out(split: Split, share: float) -> tuple[Split, Split | None]:
 
 def _held_count(count: int, share: float) -> int:
     return min(max(1, round(count * share)), count - 1)
-
-
-def _check_alike(train: Split, validation: Split, path: Path) -> None:
-    for name, array in train.items():
-        if name not in validation:
-            raise CometError(f"{path}: the training data has an array {name!r}, and the validation data doesn't.")
-        other = validation[name]
-        both_files = holds_files(array) and holds_files(other)
-        same_scale = (array.dtype == np.uint8) == (other.dtype == np.uint8) or name == TARGETS
-        if not both_files and (array.shape[1:] != other.shape[1:] or not same_scale):
-            raise CometError(
-                f"{path}: {name!r} is {array.dtype} {array.shape[1:]} for training but {other.dtype} "
-                f"{other.shape[1:]} for validation. Store both alike."
-            )

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from comet_graph.errors import CometError
-from comet_graph.training.data.dataset import TARGETS, Split, length
+from comet_graph.training.data.dataset import TARGETS, Split, is_dense, length
 from comet_graph.training.data.transforms import Transform, to_tensor
 
 Batch = dict[str, torch.Tensor]  # the network's inputs by name, and the targets
@@ -47,7 +47,7 @@ class Batches(Dataset[Batch | CometError]):
         with torch.random.fork_rng(devices=[]):  # torchvision draws from the global generator
             torch.default_generator.manual_seed(seed)
             for name, transform in self.transforms.items():
-                dense = batch[TARGETS] if TARGETS in batch and batch[TARGETS].ndim > 2 else None
+                dense = batch[TARGETS] if TARGETS in batch and is_dense(batch[TARGETS].shape) else None
                 batch[name], dense = transform(self.arrays[name][rows], dense)
                 if dense is not None:
                     batch[TARGETS] = dense

@@ -43,7 +43,7 @@ def _read_place(folder: Path) -> Data | None:
 
 def _read_files(files: list[Path], label_bytes: int | None) -> Split:
     parts = [_read_binary(file, label_bytes) if label_bytes else _read_pickle(file) for file in files]
-    return {name: np.concatenate([part[name] for part in parts]) for name in (SAMPLES, TARGETS)}
+    return {name: np.concatenate([part[name][:] for part in parts]) for name in (SAMPLES, TARGETS)}
 
 
 def _read_binary(file: Path, label_bytes: int) -> Split:

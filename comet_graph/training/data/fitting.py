@@ -3,6 +3,7 @@
 import math
 import warnings
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,9 @@ import torch
 
 from comet_graph.errors import CometError, CometWarning
 from comet_graph.recipe import Feed
-from comet_graph.training.data.dataset import holds_files, smaller_end_is_last
-from comet_graph.training.data.folders import open_image
+from comet_graph.training.data import images
+from comet_graph.training.data.dataset import holds_files, is_from_caffe, smaller_end_is_last
+from comet_graph.training.data.stored import Array, mapped
 from comet_graph.training.data.transforms import Geometry, Transform
 from comet_graph.training.settings import Settings
 
@@ -40,39 +42,73 @@ class Input:
         return not self.free[-1] and (self.free[0] or smaller_end_is_last(self.shape))
 
 
-def sample_shape(samples: np.ndarray) -> tuple[int, ...]:
+def sample_shape(samples: Array) -> tuple[int, ...]:
     """The first sample's shape, channels first if it is a picture."""
     if holds_files(samples):
-        shapes = [open_image(file).shape for file in samples[:8]]  # a set of photographs has a few grey ones
+        shapes = [images.open_image(file).shape for file in samples[:8]]  # photographs include a few grey ones
         return (max(shape[2] for shape in shapes), *shapes[0][:2])
     shape = samples.shape[1:]
+    if is_from_caffe(samples):
+        return shape
     if len(shape) == 2:
         return (1, *shape)
     return (shape[2], *shape[:2]) if len(shape) == 3 and smaller_end_is_last(shape) else shape
 
 
-def is_picture(samples: np.ndarray, wanted: Input) -> bool:
+def is_picture(samples: Array, wanted: Input) -> bool:
     numeric = wanted.dtype.is_floating_point or wanted.dtype == torch.uint8
     return holds_files(samples) or (numeric and len(wanted.shape) == 3 and samples.ndim in (3, 4))
 
 
-def arrange(samples: np.ndarray, wanted: Input) -> np.ndarray:
-    """A view of arrays that aren't pictures in the input's shape: a channel axis may be added or moved."""
+def arrange(samples: Array, wanted: Input) -> Array:
+    """Arrays that aren't pictures, in the input's shape: a channel axis may be added or moved."""
     if samples.dtype.kind == "f" and not wanted.dtype.is_floating_point:
         raise CometError(f"Input {wanted.name!r} takes whole numbers, and the data is {samples.dtype}. Convert it.")
-    views = [samples, samples[:, None], samples[..., None]]
+    if wanted.accepts(samples.shape[1:]):
+        return samples
+    views = [partial(np.expand_dims, axis=1), partial(np.expand_dims, axis=-1)]
     if samples.ndim > 2:
-        views += [np.moveaxis(samples, -1, 1), np.moveaxis(samples, 1, -1)]
+        views += [partial(np.moveaxis, source=-1, destination=1), partial(np.moveaxis, source=1, destination=-1)]
+    first = samples[:1]
     for view in views:
-        if wanted.accepts(view.shape[1:]):
-            return view
-    if (math.prod(samples.shape[1:]),) == wanted.shape:
-        return samples.reshape(len(samples), -1)
+        if wanted.accepts(view(first).shape[1:]):
+            return mapped(view, samples)
+    if (first.size,) == wanted.shape:
+        return mapped(_flattened, samples)
     raise _wrong_shape(samples.shape[1:], wanted, "")
 
 
+def _flattened(block: np.ndarray) -> np.ndarray:
+    return block.reshape(len(block), -1)
+
+
+def as_numbers(samples: Array, feed: Feed) -> Array:
+    """What a data layer makes of pictures that only a loss reads, such as label maps. They aren't cropped here."""
+    if holds_files(samples):
+        samples = mapped(partial(_decoded, feed.channels), samples)
+    if feed.mean_file:
+        raise CometError(f"The data layer for {feed.blobs[0]!r} supplies targets, so remove its mean_file.")
+    if feed.scale == 1 and not feed.mean_values:
+        return samples
+    return mapped(
+        partial(_scaled, np.array(feed.mean_values or [0], np.float32).reshape(-1, 1, 1), feed.scale), samples
+    )
+
+
+def _decoded(channels: int | None, files: np.ndarray) -> np.ndarray:
+    pictures = [images.open_image(file, channels)[..., ::-1].transpose(2, 0, 1) for file in files]
+    for file, picture in zip(files, pictures, strict=True):
+        if picture.shape != pictures[0].shape:
+            raise CometError(f"{file} and {files[0]} are targets of different sizes. Store all at one size.")
+    return np.stack(pictures)
+
+
+def _scaled(mean: np.ndarray, scale: float, block: np.ndarray) -> np.ndarray:
+    return (block - mean) * np.float32(scale)
+
+
 def fit(
-    samples: np.ndarray, wanted: Input, settings: Settings, augment: tuple[str, ...], feed: Feed | None, training: bool
+    samples: Array, wanted: Input, settings: Settings, augment: tuple[str, ...], feed: Feed | None, training: bool
 ) -> Transform:
     """`samples` are the training ones in both phases. `augment` is what is usual for them."""
     transform = Transform(wanted.dtype)
@@ -97,17 +133,18 @@ def _wrong_shape(shape: tuple[int, ...], wanted: Input, advice: str) -> CometErr
     )
 
 
-def _layout(samples: np.ndarray, wanted: Input, settings: Settings, feed: Feed | None) -> Geometry:
+def _layout(samples: Array, wanted: Input, settings: Settings, feed: Feed | None) -> Geometry:
     """Channels and size. Files are always brought to the network's; arrays only when asked."""
-    last = len(wanted.shape) == 3 and wanted.channels_last
+    last = len(wanted.shape) == 3 and wanted.channels_last and not (feed and feed.blobs)  # Caffe's come first
     shape = wanted.shape[-1:] + wanted.shape[:-1] if last else wanted.shape
     if holds_files(samples):
         if len(shape) != 3 or shape[0] not in (1, 3):
             raise CometError(
                 f"Image files have 1 or 3 channels, a height and a width, and the network's input {wanted.name!r} "
-                f"takes {wanted.shape}. Save other data as .npz arrays."
+                f"takes {wanted.shape}. Save other data as .npy or HDF5 arrays."
             )
-        return Geometry(shape[0], (shape[1], shape[2]), channels_last=last, bgr=bool(feed) and shape[0] == 3)
+        bgr, ranges = bool(feed) and shape[0] == 3, images.survey(samples)
+        return Geometry(shape[0], (shape[1], shape[2]), channels_last=last, bgr=bgr, ranges=ranges)
 
     stored = sample_shape(samples)
     stored_last = stored != samples.shape[1:]
@@ -132,7 +169,7 @@ def _usual(augment: tuple[str, ...], geometry: Geometry) -> tuple[str, ...]:
     return tuple("shift" if name == "crop" and small else name for name in augment)
 
 
-def _crop(geometry: Geometry, samples: np.ndarray, augment: tuple[str, ...], training: bool) -> None:
+def _crop(geometry: Geometry, samples: Array, augment: tuple[str, ...], training: bool) -> None:
     geometry.shift = training and "shift" in augment
     geometry.flip = training and "flip" in augment
     height, width = geometry.size
@@ -142,23 +179,23 @@ def _crop(geometry: Geometry, samples: np.ndarray, augment: tuple[str, ...], tra
         share = _CENTRE_SHARE if "crop" in augment else 1
         sides = [height] if height == width else [height, width]
         geometry.resize, geometry.crop = [round(side / share) for side in sides], "centre"
-    elif not geometry.resize and samples[0].size != geometry.channels * height * width:
+    elif not geometry.resize and math.prod(samples.shape[1:]) != geometry.channels * height * width:
         geometry.resize = list(geometry.size)
 
 
-def _crop_as_caffe(geometry: Geometry, samples: np.ndarray, feed: Feed, training: bool) -> None:
+def _crop_as_caffe(geometry: Geometry, samples: Array, feed: Feed, training: bool) -> None:
     geometry.flip = feed.mirror and training
     geometry.resize = feed.resize or geometry.resize
     if feed.crop_size:
         geometry.crop = "random" if training else "centre"
-    if holds_files(samples) and not geometry.resize:
+    if holds_files(samples) and not geometry.resize and not is_from_caffe(samples):
         # Caffe's tools squash images to one size as they fill the database: 256 for the usual crops.
         stored = max(256, feed.crop_size) if feed.crop_size and feed.crop_size >= 224 else None
         share = _CENTRE_SHARE if feed.crop_size else 1
         geometry.resize = [stored or round(side / share) for side in geometry.size]
 
 
-def _normalise(transform: Transform, samples: np.ndarray, settings: Settings, feed: Feed | None) -> None:
+def _normalise(transform: Transform, samples: Array, settings: Settings, feed: Feed | None) -> None:
     geometry = transform.geometry
     channels = geometry.channels if geometry else (samples.shape[1] if samples.ndim > 1 else 1)
     unit = 255 if holds_files(samples) or samples.dtype == np.uint8 else 1
@@ -178,7 +215,7 @@ def _normalise(transform: Transform, samples: np.ndarray, settings: Settings, fe
             raise CometError(f"The {name} has {len(numbers)} values for {channels} channels. Set it with --{name}.")
 
 
-def _use_mean_file(transform: Transform, samples: np.ndarray, file: Path) -> None:
+def _use_mean_file(transform: Transform, samples: Array, file: Path) -> None:
     from comet_graph.importers.caffe import read_mean
 
     geometry = transform.geometry
@@ -195,15 +232,16 @@ def _use_mean_file(transform: Transform, samples: np.ndarray, file: Path) -> Non
         transform.mean = tuple(mean.mean((1, 2)).tolist())
 
 
-def _statistics(samples: np.ndarray, geometry: Geometry | None) -> tuple[tuple[float, ...], tuple[float, ...]]:
+def _statistics(samples: Array, geometry: Geometry | None) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """Each channel's mean and standard deviation, from evenly spaced samples."""
-    count = 200 if holds_files(samples) else max(16, min(_ESTIMATE_FROM, 2**24 // samples[0].size))
+    count = 200 if holds_files(samples) else max(16, min(_ESTIMATE_FROM, 2**24 // math.prod(samples.shape[1:])))
     some = samples[:: max(1, len(samples) // count)]
     if geometry is None:
         values = torch.tensor(some).reshape(1, -1)
     else:
         resize = [32, 32] if holds_files(samples) else None
         plain = Geometry(geometry.channels, geometry.size, geometry.stored_channels_last, resize, bgr=geometry.bgr)
+        plain.ranges = geometry.ranges
         values = plain(some, None)[0].transpose(0, 1).flatten(1)
     std, mean = torch.std_mean(values.float(), dim=1)
     # Rounding hides the order of summation, which changes with the number of threads.

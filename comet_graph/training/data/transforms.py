@@ -1,6 +1,6 @@
 """Turns stored samples into the tensor that a network takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +10,7 @@ from torchvision.transforms import v2
 
 from comet_graph.errors import CometError
 from comet_graph.training.data.dataset import holds_files
-from comet_graph.training.data.folders import open_image
+from comet_graph.training.data.images import File, Ranges, open_image
 
 
 @dataclass
@@ -27,6 +27,7 @@ class Geometry:
     flip: bool = False
     bgr: bool = False
     channels_last: bool = False  # of the network's input
+    ranges: Ranges = field(default_factory=dict)
 
     @cached_property
     def _crops(self) -> list[v2.Transform]:
@@ -55,9 +56,21 @@ class Geometry:
         pairs = [self._move(picture, kind(target)) for picture, target in zip(pictures, dense, strict=True)]
         return torch.stack([pair[0] for pair in pairs]), torch.stack([pair[1] for pair in pairs])
 
-    def _from_file(self, file: str) -> torch.Tensor:
-        picture = torch.from_numpy(open_image(file, self.channels)).permute(2, 0, 1)
+    def _from_file(self, file: File) -> torch.Tensor:
+        picture = torch.from_numpy(open_image(file, self.channels, self.ranges)).permute(2, 0, 1)
+        if not self.resize and self.crop != "resized":
+            self._check_size(file, *picture.shape[1:])
         return picture.flip(0) if self.bgr else picture
+
+    def _check_size(self, file: File, height: int, width: int) -> None:
+        """A Caffe data layer takes images at their own size."""
+        exact = tuple(self.mean_image.shape[1:]) if self.mean_image is not None else None if self.crop else self.size
+        if height < self.size[0] or width < self.size[1] or exact not in (None, (height, width)):
+            needed = f"{'' if exact else 'at least '}{' × '.join(map(str, exact or self.size))}"
+            raise CometError(
+                f"{file} has {height} × {width} pixels, and the net's data layer needs {needed}. "
+                "Resize the images, or give an ImageData layer new_height and new_width."
+            )
 
     def _from_arrays(self, samples: np.ndarray) -> torch.Tensor:
         batch = to_tensor(samples)
@@ -96,6 +109,8 @@ class Transform:
         if self.dtype.is_floating_point:
             by_channel = (-1,) + (1,) * (batch.ndim - 2)
             batch = (batch - torch.tensor(self.mean).view(by_channel)) / torch.tensor(self.std).view(by_channel)
+        elif self.dtype == torch.uint8 and batch.is_floating_point():  # from a deep image
+            batch = batch.round().clamp(0, 255)
         if self.geometry and self.geometry.channels_last:
             batch = batch.movedim(1, -1)
         return batch.to(self.dtype).contiguous(), dense
@@ -106,6 +121,7 @@ class Transform:
         if geometry := self.geometry:
             facts |= {"resize": geometry.resize, "centre_crop": list(geometry.size) if geometry.crop else None}
             facts |= {"bgr": geometry.bgr, "mean_file_subtracted": geometry.mean_image is not None}
+            facts |= {"black_and_white": dict(geometry.ranges)} if geometry.ranges else {}
         return facts
 
 
