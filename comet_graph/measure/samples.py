@@ -16,6 +16,7 @@ from comet_graph.training import data, network
 from comet_graph.training.data import fitting
 from comet_graph.training.data.batches import Batches
 from comet_graph.training.data.dataset import SAMPLES, TARGETS, Split, length, select
+from comet_graph.training.data.stored import Array
 from comet_graph.training.settings import Settings
 
 
@@ -46,7 +47,7 @@ def _loose_images(path: Path) -> Split | None:
     return {SAMPLES: np.array(files)} if files and not any(child.is_dir() for child in children) else None
 
 
-def _array_for(wanted: fitting.Input, split: Split, is_first: bool, path: Path) -> np.ndarray:
+def _array_for(wanted: fitting.Input, split: Split, is_first: bool, path: Path) -> Array:
     key = wanted.name if wanted.name in split or not is_first else SAMPLES
     if key not in split:
         raise CometError(

@@ -20,7 +20,7 @@ def schema_of(op_type: str, version: int) -> onnx.defs.OpSchema | None:
 
 
 def check_nodes(graph: ir.Graph) -> None:
-    """Operators that ONNX has never heard of are left to `ops.check_supported`, which names them all at once."""
+    """Operators that ONNX has never heard of are left to `generic.check_supported`, which names them all at once."""
     version, newest = opset(graph), onnx.defs.onnx_opset_version()
     if not 1 <= version <= newest:
         raise CometError(

@@ -19,7 +19,7 @@ def inline_branches(graph: ir.Graph, given: Given) -> None:
     try:
         example, trace = choose_example(tracer, given)
     except CometError:
-        return  # `ops.check_supported` comes next and names everything that is in the way
+        return  # `generic.check_supported` comes next and names everything that is in the way
     others = [example.at(batch) for batch in (1, 3) if example.declared_free] + example.other_sizes()
     traces = [trace, *tracer.run_those_that_fit(others)]
     taken = {node: _always_taken(node, traces) for node in graph.all_nodes() if node.op_type == "If"}
