@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from comet_graph.ir import annotations, origin
 from comet_graph.ir.annotations import Role
-from comet_graph.ir.queries import LAYOUT, array_of, is_float, is_uniform, made_by, operand
+from comet_graph.ir.queries import LAYOUT, array_of, is_float, is_uniform, made_by, operand, operands
 from comet_graph.passes.prepare.weight_uses import LINEAR, NORMS, Kind, Stage, Use, WeightUses
 
 Decision = tuple[Role, str]
@@ -51,7 +51,7 @@ def _decide(model: ir.Model, value: ir.Value, graph_uses: WeightUses, kinds: dic
         if in_state_dict and words & (_WEIGHT_WORDS | {"p", "alpha"}) and value in graph_uses.gets_gradient:
             return Role.PARAMETER, "a learnt exponent or bound"
         return Role.CONSTANT, "a setting, such as a bound, a ratio or a scale"
-    if all(map(_turns_positions_into_angles, uses)):
+    if _turns_positions_into_angles(value) and not words & _WEIGHT_WORDS:
         return Role.BUFFER if in_state_dict else Role.CONSTANT, "the frequencies of a position encoding"
     for use in uses:
         if use.kind != Kind.OPERAND and (use.direct or (array.size > 1 and not words & _STATISTIC_WORDS)):
@@ -81,16 +81,24 @@ def _words(value: ir.Value) -> set[str]:
     return set(re.findall(r"[a-z]+", re.split(r"[./]", name)[-1].lower()))
 
 
-def _turns_positions_into_angles(use: Use) -> bool:
-    if use.node.op_type != "MatMul":
+def _turns_positions_into_angles(value: ir.Value) -> bool:
+    products = _readers_past(value, LAYOUT | {"Expand"})
+    if len(products) != 1 or products[0].op_type not in ("MatMul", "Mul"):
         return False
-    positions = operand(use.node, 1 - use.index)
-    while node := made_by(positions, *LAYOUT):
-        positions = operand(node, 0)
-    readers = list(use.node.outputs[0].consumers())
-    while readers and all(node.op_type in LAYOUT | {"Concat"} for node in readers):
+    readers = {node.op_type for node in _readers_past(products[0].outputs[0], LAYOUT | {"Concat"})}
+    factors = []
+    for factor in operands(products[0]):
+        while node := made_by(factor, *LAYOUT):
+            factor = operand(node, 0)
+        factors.append(factor)
+    return readers == {"Sin", "Cos"} and not all(map(is_float, factors))
+
+
+def _readers_past(value: ir.Value, skipped: frozenset[str]) -> list[ir.Node]:
+    readers = list(value.consumers())
+    while readers and all(node.op_type in skipped for node in readers):
         readers = list({reader for node in readers for reader in node.outputs[0].consumers()})
-    return not is_float(positions) and {node.op_type for node in readers} == {"Sin", "Cos"}
+    return readers
 
 
 def _in_a_layer(model: ir.Model, value: ir.Value, array: np.ndarray, use: Use) -> Decision:

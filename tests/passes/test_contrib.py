@@ -96,6 +96,7 @@ NODES = [
     (f"{QKV} y, p, q = {GROUPED}, softcap=0.7>(x, k, v, , , last, total)", "softmax"),
     (f"a = MatMul(x, grouped) y, p, q = {GROUPED}, do_rotary=1>(a, , , , , last, total, cosines, sines)", "attention"),
 ]
+CHANGED_IN_ONNXRUNTIME = ("bias4, image)", "(short, x, z, bias3, flags)", "local_window_size")
 
 
 def nhwc(x):
@@ -148,6 +149,8 @@ def check(net, feed, wanted):
 
 @pytest.mark.parametrize(("body", "kernel"), NODES)
 def test_a_node_matches_onnxruntime_and_reaches_its_kernel(body, kernel, tmp_path):
+    if onnxruntime.__version__ < "1.23" and any(part in body for part in CHANGED_IN_ONNXRUNTIME):
+        pytest.skip("older releases of onnxruntime compute this differently")
     proto, feed = graph(body)
     net = rewritten(proto, tmp_path)
     check(net, feed, cases.run(proto, *feed.values()))
@@ -156,7 +159,7 @@ def test_a_node_matches_onnxruntime_and_reaches_its_kernel(body, kernel, tmp_pat
     assert kernel in cases.operators(lower(cases.prepared(proto)))
 
 
-@pytest.mark.parametrize("index", [3, 6, 21, 24, 27, 33])
+@pytest.mark.parametrize("index", [3, 6, 21, 24, 28, 33])
 def test_a_baked_batch_is_freed_in_a_newer_opset(index, tmp_path):
     proto, feed = graph(NODES[index][0], opset=18)
     check(rewritten(graph(NODES[index][0], 1, 18)[0], tmp_path), feed, cases.run(proto, *feed.values()))

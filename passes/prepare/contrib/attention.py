@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from comet_graph.ir import annotations
@@ -243,10 +244,12 @@ def _rotate(new: Expansion, heads: Value, cos: Value, sin: Value, interleaved: i
     rest = new.shape(heads)[-1] - 2 * pairs
     x, *unturned = new.split(heads, [2 * pairs, rest]) if rest else [heads]
     if interleaved:
-        x, cos, sin = new.reshape(x, [0, 0, 0, pairs, 2]), new.unsqueeze(cos, 4), new.unsqueeze(sin, 4)
-    a, b = new.split(x, [1 if interleaved else pairs] * 2)
-    first = new.op("Sub", new.op("Mul", a, cos), new.op("Mul", b, sin))
-    y = new.op("Concat", first, new.add(new.op("Mul", a, sin), new.op("Mul", b, cos)), axis=-1)
-    if interleaved:
-        y = new.reshape(y, [0, 0, 0, 2 * pairs])
+        a, b = new.split(new.reshape(x, [0, 0, 0, pairs, 2]), [1, 1])
+        turned = new.reshape(new.op("Concat", new.op("Neg", b), a, axis=-1), [0, 0, 0, 2 * pairs])
+        cos, sin = (new.op("Gather", table, new.constant(np.arange(2 * pairs) // 2), axis=-1) for table in (cos, sin))
+    else:
+        a, b = new.split(x, [pairs, pairs])
+        turned = new.op("Concat", new.op("Neg", b), a, axis=-1)
+        cos, sin = (new.op("Concat", table, table, axis=-1) for table in (cos, sin))
+    y = new.add(new.op("Mul", x, cos), new.op("Mul", turned, sin))
     return new.op("Concat", y, *unturned, axis=-1) if unturned else y
