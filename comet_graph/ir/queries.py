@@ -82,8 +82,9 @@ def fusable(value: ir.Value, *op_types: str, users: int = 1) -> ir.Node | None:
 
 
 def array_of(value: ir.Value | None) -> np.ndarray | None:
-    """An initializer's contents."""
-    return None if value is None or value.const_value is None else value.const_value.numpy()
+    """An initializer's contents, unless they are text."""
+    tensor = None if value is None else value.const_value
+    return None if tensor is None or tensor.dtype == ir.DataType.STRING else tensor.numpy()
 
 
 def is_float(value: ir.Value) -> bool:

@@ -1,5 +1,6 @@
 """How the pipeline reports a pass that goes wrong."""
 
+import onnx
 import pytest
 from onnx_cases import parse, prepared
 
@@ -38,3 +39,10 @@ def test_a_refusal_stays_a_refusal(monkeypatch):
 def test_the_tests_notice_a_pass_that_breaks_the_graph(monkeypatch):
     with pytest.raises(AssertionError, match=r"after fuse_padding: .*reads h before"):
         plan_with(monkeypatch, "fuse_padding", lambda editor: editor.graph.remove(editor.graph[0]))
+
+
+def test_a_weight_of_text_is_the_models_fault():
+    model = parse(NET, w=(4, 4))
+    model.graph.initializer[0].data_type = onnx.TensorProto.STRING
+    with pytest.raises(CometError, match="type STRING: value 'w'"):
+        prepared(model)

@@ -282,14 +282,6 @@ def new(name: str, /, **fields: Any) -> Message:
     return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(name))(**fields)
 
 
-def field_names(name: str) -> list[str]:
-    return list(_POOL.FindMessageTypeByName(name).fields_by_name)
-
-
-def choice_names(enum: str) -> list[str]:
-    return list(_POOL.FindEnumTypeByName(enum).values_by_name)
-
-
 def choice(message: Message, field: str) -> str:
     """The name of an enumeration field's value."""
     return message.DESCRIPTOR.fields_by_name[field].enum_type.values_by_number[getattr(message, field)].name
