@@ -61,6 +61,7 @@ class Feed:
     kind: str | None = None  # a Data layer's backend, or else the layer's type
     root_folder: str = ""  # in front of each path in an image list
     channels: int | None = None  # that images are converted to
+    labels: list[str] = field(default_factory=list)  # the blobs that only losses and metrics read
     others: list["Feed"] = field(default_factory=list)  # the phase's further data layers
 
     @property

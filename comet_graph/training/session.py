@@ -41,7 +41,7 @@ def train(model: str, out: Path, flags: dict[str, Any], resume: bool, say: Calla
         if not group.leads:
             say = _stay_silent
             stack.enter_context(warnings.catch_warnings(action="ignore", category=CometWarning))
-        data, feed = _read_data(settings, run.model if resuming else Path(model), options.get("solver"))
+        data, feed = _read_data(settings, run.model if resuming else Path(model), flags)
         torch.manual_seed(settings.seed or 0)
         net = comet_graph.load(run.model) if resuming else network.open_network(model, options, data, feed)
         job = assemble(net, data, settings, options.get("classes"), group)
@@ -93,15 +93,17 @@ def _divide(flags: dict[str, Any]) -> tuple[Settings, dict[str, Any]]:
     return settings, options
 
 
-def _read_data(settings: Settings, model: Path, solver: Path | None) -> tuple[Data, Feed | None]:
+def _read_data(settings: Settings, model: Path, flags: dict[str, Any]) -> tuple[Data, Feed | None]:
     """With the data layers that named it, if --data didn't."""
     validation_path = Path(settings.val_data) if settings.val_data else None
     choice = Choice(settings.samples, settings.targets, settings.fill_missing, settings.ignore_label)
     if settings.data:
         return datasets.read(Path(settings.data), validation_path, settings.val_share, choice), None
-    train, test = network.data_layers(model, solver)
+    train, test = network.data_layers(model, flags.get("solver"))
     if train is None or settings.samples or settings.targets:
         raise CometError("Say what to train on with --data.")
+    if test and test.source == train.source and "val_share" in flags:
+        test = None
     return datasets.read_layers(train, test, validation_path, settings.val_share, choice), train
 
 

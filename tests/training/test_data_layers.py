@@ -103,6 +103,7 @@ def test_hdf5_tops_are_found_by_name_in_every_listed_file(cli, fed):
     batch = fed(write_net(text))
     for name, array in arrays.items():
         np.testing.assert_allclose(batch["y" if name == "kind" else name], array, rtol=1e-6)
+    assert len(fed("net.prototxt", "--val-share", 0.25)["signal"]) == 2
     assert fed("net.prototxt", "--data", "job/list.txt")["signal"].shape[0] == 1
     write_hdf5("job/two.h5", {"signal": X})
     assert "two.h5 has no array for the net's top 'side'" in cli("train", "net.prototxt", code=1)

@@ -176,6 +176,16 @@ def test_a_file_that_is_cut_short_is_named_before_or_during_a_run(tmp_path, kind
             reading()
 
 
+def test_a_long_database_and_one_whose_copy_stopped_midway(tmp_path):
+    labels = np.arange(4097)
+    file = write_lmdb(tmp_path / "db", np.zeros((len(labels), 1, 2, 2), np.uint8), labels) / "data.mdb"
+    assert (whole(file).train["y"][::-31] == labels[::-31]).all()
+    content = file.read_bytes()
+    file.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
+    with pytest.raises(CometError, match="only partly copied"):
+        whole(file)
+
+
 @pytest.mark.parametrize(
     ("records", "message"),
     [

@@ -191,8 +191,9 @@ def test_deep_images_share_one_range_and_keep_their_differences(tmp_path, dtype,
 
 
 def test_nan_in_an_image_is_refused_and_blank_images_are_mentioned(tmp_path):
-    with pytest.raises(CometError, match=r"0\.tif holds NaN"):
-        loaded(tmp_path, np.full((2, 4, 4), np.nan, np.float32))
+    for missing in (np.nan, -3.4e38):
+        with pytest.raises(CometError, match=r"0\.tif holds NaN"):
+            loaded(tmp_path, np.full((2, 4, 4), missing, np.float32))
     with pytest.warns(CometWarning, match="is blank"):
         loaded(tmp_path, np.zeros((2, 4, 4), np.uint8))
 

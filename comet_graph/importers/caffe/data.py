@@ -106,6 +106,8 @@ def feed(layers: list[Layer]) -> recipe.Feed | None:
     taken = [blob for one in layers if one.type not in _ENDS for blob in one.spec.bottom]
     readers.sort(key=lambda reader: [*taken, reader.spec.top[0]].index(reader.spec.top[0]))
     first, *others = map(_feed, readers)
+    for one in (first, *others):
+        one.labels = [blob for blob in one.blobs if blob not in taken]
     first.others = others
     return first
 

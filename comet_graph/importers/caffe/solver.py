@@ -1,10 +1,11 @@
 """Solver files: their settings, and the nets and weights that they name."""
 
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
 from comet_graph import recipe
-from comet_graph.errors import CometError
+from comet_graph.errors import CometError, CometWarning
 from comet_graph.importers.caffe import files, prototxt, schema
 from comet_graph.importers.caffe.prototxt import Block
 from comet_graph.importers.caffe.schema import Message
@@ -48,6 +49,9 @@ class SolverFile:
             if block.field == "test_net_param":
                 return block
         path = files.find(self.spec.test_net[0], self.path) if self.spec.test_net else None
+        if self.spec.test_net and path is None:
+            message = f"{self.path}: its test_net, {self.spec.test_net[0]!r}, was not found, and is left aside."
+            warnings.warn(message, CometWarning, stacklevel=1)
         return prototxt.load(path) if path else None
 
     def weights(self) -> list[Path]:

@@ -1,7 +1,8 @@
 """Caffe's databases: an LMDB whose records are Datum messages, with bytes, floats or an encoded image."""
 
 import contextlib
-import itertools
+import subprocess
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,7 +41,7 @@ def read(path: Path) -> Data | None:
     if is_lmdb(path) or is_leveldb(path):
         return Data(read_database(path))
     children = sorted(child for child in path.iterdir() if not names.is_clutter(child.name)) if path.is_dir() else []
-    databases = [child for child in children if is_lmdb(child)]
+    databases = [*filter(is_lmdb, children)] or [*filter(is_leveldb, children)]
     parts = [[one for one in databases if names.part_of(one.name) == part] for part in (names.TRAIN, *names.HELD_OUT)]
     if not databases:
         return None
@@ -60,9 +61,7 @@ def read_database(path: Path) -> Split:
     with _cursor(path) as (cursor, count):
         if not count:
             raise CometError(f"{path} has no records. Fill it again, and commit the transaction.")
-        keys = list(itertools.islice(cursor.iternext(values=False), 0, None, _STRIDE))
-        if len(keys) != -(-count // _STRIDE):
-            raise CometError(f"{path} is damaged: some of its {count:,} records are missing. Copy it again.")
+        keys = _keys(path, count)
         cursor.first()
         size, form = len(cursor.value()), _parse(cursor, path)[1]
     records = _Records(path, keys, form)
@@ -74,12 +73,27 @@ def read_database(path: Path) -> Split:
     return {SAMPLES: samples, TARGETS: labels}
 
 
+def _keys(path: Path, count: int) -> list[bytes]:
+    file = _file_of(path)
+    words = [Path(__file__).with_name("lmdb_keys.py"), file, _STRIDE, file.stat().st_size <= stored.SURVEY_BYTES]
+    walk = subprocess.run([sys.executable, "-P", *map(str, words)], capture_output=True, text=True, errors="replace")
+    keys = [] if walk.returncode else list(map(bytes.fromhex, walk.stdout.split()))
+    if len(keys) != -(-count // _STRIDE):
+        reason = walk.stderr.strip().rpartition("\n")[2] or f"some of its {count:,} records can't be reached"
+        raise CometError(f"{file} is damaged, or was only partly copied ({reason}). Copy it again.")
+    return keys
+
+
+def _file_of(path: Path) -> Path:
+    return path / "data.mdb" if path.is_dir() else path
+
+
 @contextlib.contextmanager
 def _cursor(path: Path) -> Iterator[tuple[Any, int]]:
     """A cursor and the count of records. A map that stayed open would keep every page it had touched resident."""
     import lmdb
 
-    file = path / "data.mdb" if path.is_dir() else path
+    file = _file_of(path)
     try:
         with lmdb.open(str(file), subdir=False, readonly=True, lock=False, readahead=False) as database:
             facts = database.stat()

@@ -16,7 +16,7 @@ from comet_graph.training.data.stored import Stored
 
 MAX_ENTRIES = 10_000  # arrays and groups in one file
 _MAX_DEPTH = 16  # links can make a loop
-_NETCDF_FILL = 9.969209968386869e36  # what NetCDF leaves in floats that were never written
+_NETCDF_FILLS = (9.969209968386869e36, -32767, -2147483647)  # what it leaves where nothing was written
 _ROWS_AT_ONCE = 256  # HDF5 takes quadratic time to select scattered rows
 
 
@@ -139,8 +139,9 @@ class _Coding:
             return values.tolist() if values.dtype.kind in "iuf" else []
 
         missing = numbers("_FillValue") + numbers("missing_value")
-        if dataset.dtype.kind == "f" and dataset.fillvalue == _NETCDF_FILL:
-            missing.append(_NETCDF_FILL)
+        is_quantity = dataset.dtype.kind == "f" or "scale_factor" in dataset.attrs
+        if is_quantity and dataset.dtype.kind in "if" and float(dataset.fillvalue) in _NETCDF_FILLS:
+            missing.append(float(dataset.fillvalue))
         unsigned = dataset.dtype.kind == "i" and "true" in str(dataset.attrs.get("_Unsigned")).lower()
         return cls(tuple(missing), [*numbers("scale_factor"), 1.0][0], [*numbers("add_offset"), 0.0][0], unsigned)
 

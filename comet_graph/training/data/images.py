@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -18,8 +19,8 @@ EXTENSIONS = (*IMG_EXTENSIONS, ".gif", ".jfif")
 _CHECKED_AHEAD = 20_000  # past this many files, looking at each would hold up the start
 _SURVEYED = 100
 _DAMAGE = (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError)
-_USUAL_WHITE = {"16-bit": (65535,), "32-bit": (65535, 255), "float": (1, 255, 65535)}
-_BITS_PER_SAMPLE, _SAMPLE_FORMAT = 258, 339  # TIFF's tags
+_USUAL_WHITE = {"16-bit": (65535,), "integer": (65535, 255), "float": (1, 255, 65535)}
+_BITS_PER_SAMPLE, _SAMPLE_FORMAT, _NO_DATA = 258, 339, 42113  # TIFF's tags
 
 Ranges = Mapping[str, tuple[float, float]]  # for each depth beyond 8 bits, the values that are black and white
 
@@ -70,22 +71,30 @@ def _reason(file: File, error: Exception) -> str:
     if not isinstance(error, UnidentifiedImageError):
         return str(error)
     if str(file).lower().endswith((".tif", ".tiff")):
-        return "if it is a TIFF with several float bands or 64 bits, save such data as .npy or HDF5 arrays"
+        return "if it is a TIFF with several float bands or with 16-bit or 64-bit floats, save .npy or HDF5 arrays"
     return "its format is unknown"
 
 
 def _depth(image: Image.Image) -> str | None:
-    """For the modes that Pillow's conversion would clip."""
-    return "16-bit" if image.mode.startswith("I;16") else {"I": "32-bit", "F": "float"}.get(image.mode)
+    """For the images that Pillow's conversion to bytes would clip or wrap."""
+    if image.mode == "I" or (image.mode == "L" and getattr(image, "tag_v2", {}).get(_SAMPLE_FORMAT) == (2,)):
+        return "integer"
+    return "16-bit" if image.mode.startswith("I;16") else "float" if image.mode == "F" else None
 
 
 def _deep_values(image: Image.Image, file: File) -> np.ndarray:
-    tags = getattr(image, "tag_v2", {})
-    unsigned = tags.get(_BITS_PER_SAMPLE) == (32,) and tags.get(_SAMPLE_FORMAT, (1,)) == (1,)
+    tags: Any = getattr(image, "tag_v2", {})
+    if tags and tags.prefix == b"MM" and image.mode in ("I", "F") and image.info.get("compression") != "raw":
+        raise CometError(f"{file} is big-endian and compressed, which Pillow misreads. Convert it: tiffcp -L OLD NEW")
     values = np.asarray(ImageOps.exif_transpose(image) or image)
-    if not np.isfinite(values).all():
-        raise CometError(f"{file} holds NaN or infinities. Replace them, or save arrays and add --fill-missing.")
-    return (values.view(np.uint32) if unsigned else values).astype(np.float64)  # Pillow reads those as signed
+    if image.mode == "L":  # Pillow ignores whether integers are signed
+        values = values.view(np.int8)
+    elif tags.get(_BITS_PER_SAMPLE) == (32,) and tags.get(_SAMPLE_FORMAT, (1,)) == (1,):
+        values = values.view(np.uint32)
+    values, no_data = values.astype(np.float64), float(tags.get(_NO_DATA, 0))
+    if not (abs(values) < 1e30).all() or (no_data < 0 and (values == no_data).any()):
+        raise CometError(f"{file} holds NaN or marks for missing data. Replace them with a value like the others.")
+    return values
 
 
 def _opaque(image: Image.Image) -> Image.Image:
@@ -130,7 +139,7 @@ def _rare_range(values: np.ndarray, depth: str, file: File) -> tuple[float, floa
     white = _USUAL_WHITE[depth][0]
     if depth == "16-bit" or (values.min() >= 0 and white / 4 < values.max() <= white):
         return 0, white
-    raise CometError(f"{file} is a {depth} image among others that aren't, so its scale is unknown. Save all alike.")
+    raise CometError(f"{file} has {depth} pixels, unlike the other images, so its scale is unknown. Save all alike.")
 
 
 def _warn_of_losses(files: np.ndarray, ranges: Ranges) -> None:

@@ -28,7 +28,7 @@ def read(train: Feed, test: Feed | None, choice: Choice) -> Data:
         in_order = [arrays[blob] for blob in blobs] if arrays.keys() >= set(blobs) else arrays.values()
         data.validation = dict(zip(keys, in_order, strict=False))
         if test.source == train.source:
-            message = f"The net both trains and tests on {train.source}. To validate on other data, add --val-data."
+            message = f"The net both trains and tests on {train.source}. For other data, add --val-share or --val-data."
             warnings.warn(message, CometWarning, stacklevel=1)
     return data
 
@@ -47,7 +47,7 @@ def _read_phase(feed: Feed, choice: Choice, flag: str) -> list[Array]:
 def _read_layer(layer: Feed, choice: Choice, flag: str) -> Split:
     path = _source(layer, flag)
     if layer.kind == "HDF5Data":
-        return _read_hdf5(path, layer.blobs, choice)
+        return _read_hdf5(path, layer, choice)
     if len(layer.blobs) > 2:
         raise CometError(f"The data layer that reads {layer.source} has more tops than its samples and their labels.")
     if layer.kind == "LEVELDB" and not databases.is_lmdb(path):
@@ -73,11 +73,11 @@ def _source(layer: Feed, flag: str) -> Path:
     )
 
 
-def _read_hdf5(source: Path, blobs: list[str], choice: Choice) -> Split:
+def _read_hdf5(source: Path, layer: Feed, choice: Choice) -> Split:
     """Each top is the array of its name, in every listed file."""
     if source.is_dir():
         raise CometError(f"{source} is a folder. An HDF5Data layer's source is a text file that lists HDF5 files.")
-    pieces = defaultdict(list)
+    blobs, pieces = layer.blobs, defaultdict(list)
     for file in [source] if hdf5.is_hdf5(source) else lists.read_paths(source):
         found = {item.key: item for item in hdf5.read(file)}
         for blob in blobs:
@@ -90,4 +90,4 @@ def _read_hdf5(source: Path, blobs: list[str], choice: Choice) -> Split:
     named.check_in_step(list(pieces.values()))
     if not any(len(item.array) for item in pieces[blobs[0]]):
         raise CometError(f"The files in {source} hold no samples. Write them again.")
-    return {blob: named.opened(pieces[blob], choice, is_target=blob != blobs[0]) for blob in blobs}
+    return {blob: named.opened(pieces[blob], choice, is_target=blob in layer.labels) for blob in blobs}
