@@ -93,6 +93,8 @@ class Repair:
     def _is_baked(self, target: ir.Value, place: int) -> bool:
         small, large = self.tracer.look_up(target, self.small), self.tracer.look_up(target, self.large)
         assert small is not None and large is not None
+        if small.dim() != 1:
+            raise BatchError(f"the sizes in {target.name!r} are not a vector")
         return bool(small[place] == large[place] and small[place] > 0)
 
     def _inherit_major(self, node: ir.Node) -> None:

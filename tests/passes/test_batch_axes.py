@@ -2,6 +2,7 @@
 
 import warnings
 
+import onnx
 import onnx_cases as cases
 import pytest
 import torch
@@ -90,3 +91,10 @@ def test_no_mismatched_shape_reaches_the_fused_kernel(wrong):
     shapes[wrong[0]][wrong[1]] += 1
     with pytest.raises(comet_graph.CometError, match="recurrent layer needs its"):
         op.LSTM(*(shape and torch.zeros(shape) for shape in shapes))
+
+
+def test_a_shape_that_is_no_vector_fixes_the_batch(tmp_path):
+    onnx.save(
+        cases.parse("g (float[1,4] x) => (float[1,2,2] y) { y = Reshape(x, s) }", s=[[1, 2, 2]]), tmp_path / "m.onnx"
+    )
+    assert "not a vector" in comet_graph.rewrite(tmp_path / "m.onnx").fixed_batch[1]
