@@ -18,7 +18,8 @@ import numpy as np
 
 PICTURES = np.random.default_rng(0).integers(0, 256, (100, 3, 128, 128), np.uint8)  # repeated
 NET = """
-layer { name: "data" type: "Data" top: "data" top: "label" data_param { batch_size: 64 } }
+layer { name: "data" type: "Data" top: "data" top: "label" data_param { batch_size: 64 }
+        transform_param { crop_size: 16 } }
 layer { name: "pool" type: "Pooling" bottom: "data" top: "pool" pooling_param { pool: AVE global_pooling: true } }
 layer { name: "fc" type: "InnerProduct" bottom: "pool" top: "fc" inner_product_param { num_output: 2 } }
 layer { name: "loss" type: "SoftmaxWithLoss" bottom: "fc" bottom: "label" top: "loss" }

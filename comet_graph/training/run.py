@@ -23,7 +23,7 @@ _LOCK_SECONDS = 10  # the loader processes of a killed run hold its lock for a f
 # The flags that may differ when a run is resumed.
 _CHANGEABLE = {"data", "val_data", "epochs", "steps", "device", "workers"}
 _CHANGEABLE |= {"log_every", "validate_every", "checkpoint_every"}
-_ADDABLE = {"fill_missing", "ignore_label"}  # large data may show its need of them only midway
+_ADDABLE = {"fill_missing", "ignore_label", "task"}  # the need of them may show only midway
 
 Stamp = list[tuple[int, int, int]]
 
@@ -59,7 +59,7 @@ class Run:
             raise CometError(
                 f"{self.folder} holds a run already. Add --resume to continue it, or choose another --out."
             )
-        if self.description.exists() and not self.trained.exists():
+        if self.description.exists() and not (self.trained.exists() or self.best.exists()):
             self.read()
         elif self.folder.exists() and (
             not self.folder.is_dir() or any(not child.name.startswith(".") for child in self.folder.iterdir())

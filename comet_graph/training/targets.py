@@ -28,15 +28,16 @@ class Values:
         return len(self.distinct) == 2 and 0 <= self.low < 0.5 < self.high <= 1
 
 
-def values_of(targets: Array, ignored: int | None) -> Values:
+def values_of(targets: Array, ignored: int) -> Values:
     found = Values()
     shape = [size for size in targets.shape[1:] if size != 1]
     summing = peaked = [1, -1] if shape else []
     for stored in survey(targets):
         block = stored.reshape(len(stored), *shape).astype(np.promote_types(stored.dtype, np.float32))
-        known = np.unique(block if ignored is None else block[block != ignored])
+        known = block[block != ignored]
         found.low, found.high = known.min(initial=found.low), known.max(initial=found.high)
-        found.distinct = tuple(np.union1d(found.distinct, known[:3])[:3].tolist())
+        if len(found.distinct) < 3:
+            found.distinct = tuple(np.union1d(found.distinct, known)[:3].tolist())
         summing = [axis for axis in summing if block.min() >= 0 and (abs(block.sum(axis) - 1) < _SLACK).all()]
         peaked = [axis for axis in peaked if block.min() >= 0 and ((block > 0.5).sum(axis) == 1).all()]
     # Smoothing by hand, with 0.9 and 0.01 say, needn't sum to 1.

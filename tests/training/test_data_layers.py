@@ -10,6 +10,7 @@ from PIL import Image
 from stored_cases import write_hdf5, write_lmdb
 from training_cases import records, saved, stripes
 
+from comet_graph import recipe
 from comet_graph.training.loop import Trainer
 
 pytestmark = pytest.mark.usefixtures("no_curves")
@@ -97,7 +98,7 @@ def test_hdf5_tops_are_found_by_name_in_every_listed_file(cli, fed):
         write_hdf5(f"job/{name}.h5", {key: array[rows] for key, array in arrays.items()})
     Path("job/list.txt").write_text("job/one.h5\njob/two.h5\n")
     text = (
-        source("HDF5Data", "job/list.txt", "signal side kind energy") + linear("a", "signal") + linear("b", "side", 2)
+        source("HDF5Data", "job/list.txt", "kind signal side energy") + linear("a", "signal") + linear("b", "side", 2)
     )
     text += layer("SoftmaxWithLoss", "loss", "a kind") + layer("EuclideanLoss", "error", "b energy")
     batch = fed(write_net(text))
@@ -172,3 +173,9 @@ def test_missing_sources_and_leveldb_are_named(cli):
     write_net(phases("a/train_db", "a/test_db", settings="backend: LEVELDB"))
     assert "test_db with the backend LEVELDB" in (printed := cli("train", net, "-o", "b", code=1)) and "lmdb" in printed
     assert "with --data" in cli("train", "fashion_resnet", code=1)
+
+
+@pytest.mark.parametrize(("version", "sources"), [(1, (None, None)), (2, ("train_lmdb", "test_lmdb"))])
+def test_stored_recipes_open(version, sources):
+    stored = recipe.from_json((Path(__file__).parents[1] / f"data/caffe-training/recipe-{version}.json").read_text())
+    assert (stored.train.source, stored.test.source) == sources and stored.train.crop_size == 8

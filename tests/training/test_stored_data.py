@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 import pytest
 from stored_cases import datum, write_arrays, write_hdf5, write_lmdb, write_records
-from training_cases import assert_same_weights, network, records, saved, stripes
+from training_cases import assert_same_weights, class_folders, network, records, saved, stripes
 
 from comet_graph.errors import CometError, CometWarning
 from comet_graph.training.data import hdf5, read, stored
@@ -111,6 +111,11 @@ def test_names_of_parts_and_roles(tmp_path, files):
     data = whole(write_arrays(tmp_path, files))
     for split, (x, y) in ((data.train, A), (data.validation, B)):
         assert np.array_equal(split["x"][:], x) and np.array_equal(split["y"][:], y)
+
+
+def test_plots_beside_the_arrays_are_no_class(tmp_path):
+    class_folders(tmp_path, names=["plots"])
+    assert len(whole(write_arrays(tmp_path, keyed("x.npy", "y.npy"))).train["x"]) == 6
 
 
 def test_unused_samples_are_mentioned(tmp_path):

@@ -108,6 +108,8 @@ def feed(layers: list[Layer]) -> recipe.Feed | None:
     first, *others = map(_feed, readers)
     for one in (first, *others):
         one.labels = [blob for blob in one.blobs if blob not in taken]
+        if one.kind == "HDF5Data":  # its tops go by name, in any order
+            one.blobs.sort(key=one.labels.__contains__)
     first.others = others
     return first
 

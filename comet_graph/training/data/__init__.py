@@ -47,15 +47,19 @@ def _read_any(path: Path, choice: Choice) -> Data:
         raise CometError(f"{path} doesn't exist. Check the path.")
     if path.is_file() and not databases.is_lmdb(path):
         return _read_file(path, choice)
+    if path.is_file():
+        return _without_names(Data(databases.read_database(path)), path, choice)
     # Arrays that lie among image folders are usually notes on them, unless their names or the flags say otherwise.
     arrays_first = choice.samples or choice.targets or (path / "train.npz").is_file()
-    if arrays_first and path.is_dir() and (data := array_files.read_folder(path, choice)):
+    if arrays_first and (data := array_files.read_folder(path, choice)):
         return data
-    for reader in (idx.read, cifar.read, folders.read, databases.read) if path.is_dir() else (databases.read,):
-        if data := reader(path):
-            return _without_names(data, path, choice)
-    if data := array_files.read_folder(path, choice):
-        return data
+    found = idx.read(path) or cifar.read(path) or folders.read(path)
+    if found is None or len(found.class_names or ()) == 1:  # a lone folder of images may hold just plots of the data
+        found = databases.read(path) or found
+        if (found is None or found.class_names) and (data := array_files.read_folder(path, choice)):
+            return data
+    if found:
+        return _without_names(found, path, choice)
     raise CometError(
         f"{path} holds no data that can be trained on. Expected one folder of images per class (perhaps under "
         "train/ and val/), an LMDB, HDF5 or NetCDF-4 files, .npy or .npz arrays, idx files or CIFAR batches."

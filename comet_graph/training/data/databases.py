@@ -40,7 +40,7 @@ def read(path: Path) -> Data | None:
     """One database, or a folder with one for training and perhaps one for validation."""
     if is_lmdb(path) or is_leveldb(path):
         return Data(read_database(path))
-    children = sorted(child for child in path.iterdir() if not names.is_clutter(child.name)) if path.is_dir() else []
+    children = sorted(child for child in path.iterdir() if not names.is_clutter(child.name))
     databases = [*filter(is_lmdb, children)] or [*filter(is_leveldb, children)]
     parts = [[one for one in databases if names.part_of(one.name) == part] for part in (names.TRAIN, *names.HELD_OUT)]
     if not databases:
