@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from comet_graph.runtime.kernels.gates import SignedRelu
-from comet_graph.runtime.regions.slices import Rows
+from comet_graph.runtime.regions.slices import Part
 from comet_graph.runtime.storage.sources import Coded, Reader
 
 
@@ -22,14 +22,16 @@ def lost_zeros(seed: int, *, in_masks: bool) -> Iterator[None]:
     generator = torch.Generator().manual_seed(seed)
     decode = Coded.read
 
-    def read(code: Coded, reader: Reader) -> Tensor:
-        value = decode(code, reader)
-        error = torch.empty_like(value).uniform_(-1, 1, generator=generator) * (code.bound.value * code.unit(value))
+    def read(code: Coded, reader: Reader, part: Part) -> Tensor:
+        value = decode(code, reader, part)
+        error = torch.empty_like(value).uniform_(-1, 1, generator=generator) * (
+            code.bound.value * code.unit(part, value)
+        )
         blurred: Any = torch.where(value == 0, error, value)
         blurred.with_zeros = value
         return blurred
 
-    def backward(kernel: SignedRelu, rows: Rows, grad: Tensor, inputs: Any, output: Any, needs: Any) -> tuple[Tensor]:
+    def backward(kernel: SignedRelu, part: Part, grad: Tensor, inputs: Any, output: Any, needs: Any) -> tuple[Tensor]:
         return (grad * ((output if in_masks else output.with_zeros) > 0),)
 
     with mock.patch.object(Coded, "read", read), mock.patch.object(SignedRelu, "backward", backward):

@@ -20,7 +20,7 @@ from comet_graph.measure.plain_program import Instruction
 from comet_graph.runtime.bounds.findings import UPSTREAM, Findings
 from comet_graph.runtime.kernels.base import per_channel
 from comet_graph.runtime.network import Network, manager_of
-from comet_graph.runtime.regions.slices import Rows
+from comet_graph.runtime.regions.slices import Part
 from comet_graph.runtime.storage.sources import Coded, Normalised
 
 UNIFORM_BINS = np.linspace(-1, 1, 41)  # in bounds
@@ -56,14 +56,14 @@ class Inspector:
         self.largest: dict[str, float] = defaultdict(float)
         self.variances: dict[str, Any] = defaultdict(float)  # of a non-zero value, by channel, from the bound
 
-    def inspect(self, code: Coded, rows: Rows, value: Tensor, batch: int) -> None:
-        bound = torch.as_tensor(code.grid(rows, value).step).expand(value.shape[1]) / 2
-        errors = (codec.decode(code.chunks.items[rows]) - value) / per_channel(bound.abs(), value)
+    def inspect(self, code: Coded, part: Part, value: Tensor, batch: int) -> None:
+        bound = torch.as_tensor(code.grid(part, value).step).expand(value.shape[1]) / 2
+        errors = (codec.decode(code.chunks.items[part]) - value) / per_channel(bound.abs(), value)
         errors = errors[value != 0]
         self.counts[code.name] += np.histogram(errors.numpy(), len(UNIFORM_BINS) - 1, (-1, 1))[0]
         self.largest[code.name] = max(self.largest[code.name], float(errors.abs().max()))
         if isinstance(code, Normalised):  # a convolution reads this after the BatchNorm and the ReLU
-            bound = bound * code.norm.gain
+            bound = bound * code.norm.sets[0].gain
         self.variances[code.name] += bound.square() / 3 * len(value) / batch
 
     def summary(self, edge: str) -> dict[str, Any]:
@@ -117,7 +117,7 @@ def measure(net: Network, images: Tensor, labels: Tensor) -> dict[str, Any]:
 
     findings: list[Findings] = []
     manager.observer = findings.append
-    manager.inspector = lambda code, rows, value: inspector.inspect(code, rows, value, len(images))
+    manager.inspector = lambda code, part, value: inspector.inspect(code, part, value, len(images))
     together = errors_from(manager.bounds)
     manager.inspector = manager.observer = None
     manager.noise.pending, manager.noise.next_step = 0, sys.maxsize  # probing the other passes would only cost time

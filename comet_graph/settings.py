@@ -9,6 +9,7 @@ import torch
 from comet_graph.errors import CometError
 from comet_graph.sizes import parse_size
 
+SMALLEST = "min"  # as a memory budget: the smallest peak that spills nothing
 POLICIES = ("noise", "comet", "fixed", "lossless")
 
 
@@ -24,7 +25,7 @@ class Settings:
     momentum_share: float = 0.01
     update_interval: int = 1000
     batch: int | None = None
-    memory_budget: int | None = None
+    memory_budget: int | str | None = None  # bytes, or SMALLEST
     device: str = field(default_factory=_default_device)  # the kind of device that estimates are for
 
     def __post_init__(self) -> None:
@@ -48,7 +49,9 @@ class Settings:
         ):
             if type(count) is not int or count < 1:
                 raise CometError(f"{name} is {count!r}. Give a whole number, 1 or more.")
-        if self.memory_budget is not None:
+        if isinstance(self.memory_budget, str) and self.memory_budget.strip().lower() == SMALLEST:
+            self.memory_budget = SMALLEST
+        elif self.memory_budget is not None:
             self.memory_budget = parse_size(self.memory_budget)
 
 

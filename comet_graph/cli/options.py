@@ -56,13 +56,13 @@ def _bounds(ctx: click.Context, option: click.Parameter, texts: tuple[str, ...])
     return bounds
 
 
-def _size(ctx: click.Context, option: click.Parameter, text: str | None) -> int | None:
+def _budget(ctx: click.Context, option: click.Parameter, text: str | None) -> int | str | None:
     if text is None:
         return None
-    from comet_graph.sizes import parse_size
+    from comet_graph.settings import Settings
 
     try:
-        return parse_size(text)
+        return Settings(memory_budget=text).memory_budget
     except CometError as error:
         raise click.BadParameter(str(error)) from error
 
@@ -130,8 +130,9 @@ batch_option = click.option("--batch", type=POSITIVE, metavar="N", help="The bat
 budget_option = click.option(
     "--memory-budget",
     metavar="SIZE",
-    callback=_size,
-    help="Compress only as much as it takes for a step's peak to fit, such as 2GiB.",
+    callback=_budget,
+    help="Save only as much as it takes for a step's peak to fit, such as 2GiB. "
+    "'min' gives the smallest peak that spills nothing.",
 )
 model_options = combine(import_options, policy_options, batch_option, budget_option)
 

@@ -5,19 +5,18 @@ Text from a model only ever appears through `repr`, so no name can become code.
 
 import dataclasses
 import keyword
-import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import onnx_ir as ir
-import torch
 from onnx_ir import tensor_adapters
 
 from comet_graph.export.tensors import to_torch
 from comet_graph.ir import annotations, generic
 from comet_graph.ir.annotations import Role
+from comet_graph.ir.generic.calls import literal
 from comet_graph.ir.plan import Plan, Unit, is_kernel, present
 from comet_graph.passes.schedule.fit_budget import RESERVE
 from comet_graph.runtime.spec import Input, Policy, Region, Step
@@ -39,6 +38,14 @@ import torch
 from comet_graph.runtime import v1 as rt
 from comet_graph.runtime.v1 import op'''
 
+_REGIONS_NOTE = """# Each region runs a tile at a time, as one autograd node.
+#   inputs    are cut into tiles; every tile sees all of `shared`, such as weights
+#   consumes  inputs that nothing reads afterwards, so the outputs may overwrite them
+#   private   outputs that only regions read, so backward may overwrite their gradients
+#   growth    its largest value's size over its first input's; 0 means that it is never cut
+#   share     its largest value's size over the network's largest, which sets its number of tiles
+#   fineness  makes its tiles this many times smaller"""
+
 
 def generate(plan: Plan) -> str:
     graph = plan.model.graph
@@ -51,7 +58,7 @@ def generate(plan: Plan) -> str:
     sections = [
         [_HEAD],
         ["# What happens to each value that backward reads.", *_table("EDGES", edges)],
-        ["# Each region runs a slice of the batch at a time, as one autograd node.", "REGIONS = [", *regions, "]"],
+        [_REGIONS_NOTE, "REGIONS = [", *regions, "]"],
         _table("WEIGHTS", {name: repr(role) for name, role in roles.items()}),
         [*_table("CONSTANTS", constants), ""],
         _class_head(plan),
@@ -88,15 +95,7 @@ def _host_values(graph: ir.Graph) -> set[ir.Value]:
 def _constant(value: ir.Value, host: bool) -> str:
     assert value.const_value is not None
     dtype = tensor_adapters.to_torch_dtype(value.const_value.dtype)
-    return f"rt.Constant({_literal(to_torch(value).tolist())}, {_literal(dtype)}{', host=True' * host})"
-
-
-def _literal(value: Any) -> str:
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_literal, value))}]"
-    if isinstance(value, float) and not math.isfinite(value):
-        return f"float({str(value)!r})"
-    return str(value) if isinstance(value, torch.dtype) else ascii(value)
+    return f"rt.Constant({literal(to_torch(value).tolist())}, {literal(dtype)}{', host=True' * host})"
 
 
 def _call(spec: Any) -> str:
@@ -105,9 +104,9 @@ def _call(spec: Any) -> str:
     for field in dataclasses.fields(spec):
         value = getattr(spec, field.name)
         if field.default is dataclasses.MISSING:
-            parts.append(_literal(value))
+            parts.append(literal(value))
         elif value != field.default or (field.name == "bound" and spec.action == "compress") or field.name == "name":
-            parts.append(f"{field.name}={_literal(value)}")
+            parts.append(f"{field.name}={literal(value)}")
     return f"rt.{type(spec).__name__}({', '.join(parts)})"
 
 
@@ -137,14 +136,16 @@ def _region(index: int, region: Region) -> list[str]:
     for field in ("inputs", "shared", "outputs", "consumes", "private"):
         if (names := getattr(region, field)) or field == "shared":
             lines += _wrapped(8, f"{field}=[", [ascii(name) for name in names], "],")
-    numbers = ["growth", "share"] + ["working_bytes"] * bool(region.working_bytes)
+    numbers = (
+        ["growth", "share"] + ["working_bytes"] * bool(region.working_bytes) + ["fineness"] * (region.fineness != 1)
+    )
     lines.append("        " + " ".join(f"{field}={getattr(region, field)!r}," for field in numbers))
     return [*lines, "        steps=[", *(line for step in region.steps for line in _step(step)), "        ],", "    ),"]
 
 
 def _step(step: Step) -> list[str]:
-    attributes = [f"{name}={_literal(value)}" for name, value in step.attributes.items()]
-    return _wrapped(12, "rt.Step(", [ascii(step.output), ascii(step.kernel), _literal(step.inputs), *attributes], "),")
+    attributes = [f"{name}={literal(value)}" for name, value in step.attributes.items()]
+    return _wrapped(12, "rt.Step(", [ascii(step.output), ascii(step.kernel), literal(step.inputs), *attributes], "),")
 
 
 def _class_head(plan: Plan) -> list[str]:
@@ -159,7 +160,7 @@ def _class_head(plan: Plan) -> list[str]:
         "    edges = EDGES",
         f"    policy = {_call(policy)}",
     ]
-    if settings.memory_budget is not None:
+    if isinstance(settings.memory_budget, int):
         lines.append(f"    budget = rt.Budget(room={int(settings.memory_budget * (1 - RESERVE))}, batch={plan.batch})")
     if fixed := annotations.fixed_batch(plan.model):
         lines.append(f"    fixed_batch = {fixed!a}")

@@ -1,5 +1,6 @@
 """What the planning passes decide about a lowered graph. The reports and the generated code both read it."""
 
+import enum
 import functools
 import math
 from collections.abc import Iterable, Iterator
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from comet_graph.ir import annotations
+from comet_graph.ir.queries import is_float
 from comet_graph.runtime.kernels import Kernel
 from comet_graph.runtime.spec import Edge, Region, Step
 from comet_graph.settings import Settings
@@ -34,11 +36,25 @@ class Choice:
     bits: float = 0.0  # estimated, per element, when compressed
 
 
+class Effort(enum.IntEnum):
+    """How much time a plan gives up for memory. Each level includes those before it."""
+
+    USUAL = 0
+    FINE_TILES = 1
+    REPLAY = 2  # layers run again, where that spares a code or a whole value
+
+    @property
+    def fineness(self) -> float:
+        return 1.0 if self is Effort.USUAL else 4.0
+
+
 @dataclass
 class Plan:
     model: ir.Model  # lowered
     settings: Settings
     batch: int  # that the estimates are for
+    effort: Effort = Effort.USUAL
+    tile_batch: int | None = None  # the batch that regions are formed for; the passes choose it if it isn't given
     units: list[Unit] = field(default_factory=list)  # in forward order
     readers: dict[str, list[ir.Node]] = field(default_factory=dict)  # by value, the nodes whose backward reads it
     held_elsewhere: dict[str, str] = field(default_factory=dict)  # values that compression wouldn't free, and why
@@ -74,7 +90,7 @@ class Plan:
     def _downstream(self, found: set[str], floating: bool) -> set[str]:
         for node in self.model.graph:
             if any(value.name in found for value in present(node.inputs)):
-                found.update(str(y.name) for y in present(node.outputs) if not floating or is_floating(y))
+                found.update(str(y.name) for y in present(node.outputs) if not floating or is_float(y))
         return found
 
 
@@ -85,10 +101,6 @@ def present(values: Iterable[ir.Value | None]) -> Iterator[ir.Value]:
 
 def is_kernel(node: ir.Node | None) -> bool:
     return node is not None and node.domain == annotations.KERNEL_DOMAIN
-
-
-def is_floating(value: ir.Value) -> bool:
-    return value.dtype is not None and value.dtype.is_floating_point()
 
 
 def step_of(node: ir.Node) -> Step:
@@ -104,10 +116,14 @@ def step_of(node: ir.Node) -> Step:
 
 def kernel_of(node: ir.Node) -> Kernel:
     """An instance to ask about traits."""
-    if "kernel" not in node.meta:
-        node.meta["kernel"] = step_of(node).new_kernel()
-    kernel: Kernel = node.meta["kernel"]
-    return kernel
+    return step_of(node).prototype
+
+
+def redefine_kernel(node: ir.Node, name: str, **attributes: float) -> None:
+    node.op_type = name
+    for attribute in ir.convenience.convert_attributes(attributes):
+        node.attributes.add(attribute)
+    node.meta.pop("step", None)
 
 
 def _plain(value: object) -> object:

@@ -16,7 +16,7 @@ from comet_graph.runtime.bounds.findings import UPSTREAM, Findings
 from comet_graph.runtime.bounds.manager import Manager
 from comet_graph.runtime.kernels.base import per_channel
 from comet_graph.runtime.network import Network, manager_of
-from comet_graph.runtime.regions.slices import Rows
+from comet_graph.runtime.regions.slices import Part
 from comet_graph.runtime.storage.sources import Coded
 
 CHECKED_STEPS = 3
@@ -63,13 +63,13 @@ class _Watcher:
         self.edges: dict[str, EdgeCheck] = {}
         self.predicted: dict[str, float] = defaultdict(float)  # squared errors, summed over the steps
 
-    def inspect(self, code: Coded, rows: Rows, value: Tensor) -> None:
+    def inspect(self, code: Coded, part: Part, value: Tensor) -> None:
         if not value.numel():
             return
         check = self.edges.setdefault(code.name, EdgeCheck(code.name))
-        grid, packed = code.grid(rows, value), code.chunks.items[rows]
+        grid, packed = code.grid(part, value), code.chunks.items[part]
         decoded = codec.decode(packed)
-        step_size, origin = (_broadcast(part, value) for part in (grid.step, grid.origin))
+        step_size, origin = (_broadcast(each, value) for each in (grid.step, grid.origin))
         is_open = (value - origin) * step_size.sign() > 0
         bound = step_size.double().abs() / 2
         if grid.symbols is codec.Symbols.SPLIT:

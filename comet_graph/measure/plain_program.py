@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +13,11 @@ from comet_graph.ir import annotations
 from comet_graph.ir.generic.calls import resolve
 from comet_graph.ir.plan import Plan, is_kernel, present
 from comet_graph.ir.queries import attributes_of
-from comet_graph.measure.plain_kernels import FOLLOW_TRAINING, PLAIN_KERNELS
+from comet_graph.runtime.kernels import KERNELS
 from comet_graph.runtime.operators.registry import OPERATORS
 
 _LEAVES_ITS_OUTPUT = {"add", "batch_norm", "conv", "conv_transpose"}  # autograd doesn't keep it
+_IN_PLACE: dict[str, Callable[..., Tensor]] = {"relu": Tensor.relu_, "add": Tensor.add_}
 _POOLS = {"avg_pool", "max_pool", "AveragePool", "MaxPool"}
 _UPSAMPLERS = {"conv_transpose", "resize", "ConvTranspose", "Resize"}
 
@@ -32,14 +33,20 @@ class Instruction:
     keywords: Mapping[str, Any]
     follows_training: bool
     frees: Sequence[str]
+    in_place: bool = False
 
     def run(self, inputs: Sequence[Any], training: bool) -> Sequence[Tensor]:
-        mode = {"training": training} if self.follows_training else {}
-        if self.is_kernel:  # an operand that was made from shapes is still on the CPU
-            inputs = [x if x is None else x.to(inputs[0].device) for x in inputs]
-        function = PLAIN_KERNELS[self.operator] if self.is_kernel else OPERATORS[self.operator].function
-        result = function(*inputs, **self.keywords, **mode)
-        return result if isinstance(result, tuple) else (result,)
+        if not self.is_kernel:
+            mode = {"training": training} if self.follows_training else {}
+            result = OPERATORS[self.operator].function(*inputs, **self.keywords, **mode)
+            return result if isinstance(result, tuple) else (result,)
+        # An operand that was made from shapes is still on the CPU.
+        inputs = [x if x is None else x.to(inputs[0].device) for x in inputs]
+        if self.in_place:
+            return (_IN_PLACE[self.operator](*inputs),)
+        kernel = KERNELS[self.operator](**self.keywords)
+        kernel.training = training
+        return (kernel.plain(inputs),)
 
 
 def segments_of(plan: Plan) -> list[list[Instruction]]:
@@ -97,14 +104,15 @@ def _instruction(
     if not is_kernel(node):
         call = resolve(node)
         return Instruction(call.name, False, inputs, outputs, call.keywords, call.follows_training, frees)
-    keywords = attributes_of(node) | ({"inplace": True} if _works_in_place(node, inside) else {})
-    return Instruction(node.op_type, True, inputs, outputs, keywords, node.op_type in FOLLOW_TRAINING, frees)
+    return Instruction(
+        node.op_type, True, inputs, outputs, attributes_of(node), False, frees, _works_in_place(node, inside)
+    )
 
 
 def _works_in_place(node: ir.Node, inside: Collection[ir.Node]) -> bool:
     """Where hand-written models say `ReLU(inplace=True)` and `out += shortcut`."""
     x = node.inputs[0]
-    if node.op_type not in ("relu", "add") or x is None or x.is_graph_output() or len(x.uses()) > 1:
+    if node.op_type not in _IN_PLACE or x is None or x.is_graph_output() or len(x.uses()) > 1:
         return False
     producer = x.producer()
     alike = all(annotations.sizes(other) == annotations.sizes(x) for other in present(node.inputs))

@@ -72,7 +72,7 @@ def _timeline(summary: Summary) -> str:
     top = 1.05 * max(*(summary[side]["peak_bytes"] for side in _SIDES), 1)
     shapes = [f'<path class="{side}" d="{_staircase(summary[side]["timeline"], top)}"/>' for side in _SIDES]
     levels = [("grid", format_size(level), level) for level in _ticks(top)]
-    if budget and budget <= top:
+    if isinstance(budget, int) and budget <= top:
         levels.append(("budget", f"budget, {format_size(budget)}", budget))
     lines = [
         f'<div class="{kind}" style="bottom:{level / top:.2%}"><span>{label}</span></div>'

@@ -88,7 +88,7 @@ def beside(summary: Summary) -> str:
 
 def budget_notes(summary: Summary) -> list[str]:
     notes = []
-    if budget := summary["settings"]["memory_budget"]:
+    if isinstance(budget := summary["settings"]["memory_budget"], int):
         share = summary["planned"]["peak_bytes"] / budget
         notes.append(f"Memory budget: {format_size(budget)}, of which the peak takes ~{share:.0%}.")
     if (largest := summary["largest_batch"]) is not None:

@@ -1,5 +1,6 @@
 """The plan as a generated model states it. Fields may be added, with defaults, but never changed."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -62,13 +63,18 @@ class Step:
             raise CometError(f"{output!r} needs the kernel {kernel!r}, from a newer comet-graph. Upgrade comet-graph.")
         self.output, self.kernel, self.inputs, self.attributes = output, kernel, tuple(inputs), attributes
 
+    @functools.cached_property
+    def prototype(self) -> Kernel:
+        """An instance to ask about traits and shapes."""
+        return self.new_kernel()
+
     def new_kernel(self) -> Kernel:
         return KERNELS[self.kernel](**self.attributes)
 
 
 @dataclass(eq=False)
 class Region:
-    """Steps that run together, a slice of the batch at a time, as one autograd node."""
+    """Steps that run together, a tile at a time, as one autograd node."""
 
     inputs: Sequence[str]  # sliced along dimension 0
     shared: Sequence[str]  # weights and other values that every slice sees whole
@@ -76,9 +82,11 @@ class Region:
     steps: Sequence[Step]
     consumes: Sequence[str] = ()  # inputs that nothing else reads afterwards, so they may be overwritten
     private: Sequence[str] = ()  # outputs read only by regions, so their gradients may be overwritten
-    growth: float = 1.0  # the largest value's size over the first input's; 0 turns slicing off
+    growth: float = 1.0  # the largest value's size over the first input's, as planned; 0 turns slicing off
     share: float = 1.0  # the largest value's size over the network's largest
     working_bytes: int = 0  # under a Budget: what the region needs beside the values held before it
+    fineness: float = 1.0  # how many times smaller than usual its tiles are
+    tilings: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
     schedules: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     @property

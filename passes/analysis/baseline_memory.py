@@ -7,9 +7,6 @@ import onnx_ir as ir
 from comet_graph.ir.plan import Plan, Unit, elements, is_kernel, kernel_of, present, size, step_of
 from comet_graph.passes.analysis.lifetimes import Lifetimes
 
-_KEEPS_INPUT = {"avg_pool", "batch_norm", "clip", "conv", "conv_transpose", "leaky_relu", "max_pool", "prelu"}
-_KEEPS_ONLY_OUTPUT = {"relu", "sigmoid", "softmax", "tanh"}
-
 
 def baseline_lifetimes(plan: Plan) -> Lifetimes:
     """Reads only the plan's graph, whose swapped ReLUs and pools hold as much as in the file's order."""
@@ -26,12 +23,12 @@ def _add_kernel(lifetimes: Lifetimes, index: int, node: ir.Node) -> None:
     plan, output = lifetimes.plan, node.outputs[0]
     name, on_cpu = str(output.name), plan.settings.device == "cpu"
     idle = step_of(node).attributes.get("ratio") == 0
-    lifetimes.add_flow(index, list(present(node.inputs)), [output], node.op_type == "transpose" or idle)
+    lifetimes.add_flow(index, list(present(node.inputs)), [output], kernel_of(node).plain_keeps == "view" or idle)
     if name not in plan.differentiated or idle:
         return
     for value in _kept(node, plan):
         lifetimes.read(str(value.name), "activation", lifetimes.backward(index))
-    if mask_bytes := {"max_pool": 8, "dropout": 4 if on_cpu else 1}.get(node.op_type):
+    if mask_bytes := kernel_of(node).plain_mask_bytes(plan.settings.device):
         lifetimes.allocate(name, "mask", lambda batch: mask_bytes * elements(output, batch), index)
         lifetimes.read(name, "mask", lifetimes.backward(index))
     # On a CPU, a convolution on plain tensors works on reordered copies.
@@ -40,13 +37,14 @@ def _add_kernel(lifetimes: Lifetimes, index: int, node: ir.Node) -> None:
 
 
 def _kept(node: ir.Node, plan: Plan) -> list[ir.Value]:
-    if node.op_type in _KEEPS_ONLY_OUTPUT:
+    keeps = kernel_of(node).plain_keeps
+    if keeps == "output":
         return [node.outputs[0]]
-    if node.op_type in _KEEPS_INPUT:
+    if keeps == "input":
         return list(present(node.inputs[:1]))
     needs = [name in plan.differentiated for name in step_of(node).inputs]
     read = list(present(node.inputs[position] for position in kernel_of(node).reads(needs)))
-    return [*read, node.outputs[0]] if node.op_type == "attention" else read
+    return [*read, node.outputs[0]] if keeps == "both" else read
 
 
 def _total(values: list[ir.Value], batch: int) -> int:

@@ -9,8 +9,8 @@ import onnx_ir as ir
 from comet_graph.ir import annotations
 from comet_graph.ir.plan import Plan, elements, size
 from comet_graph.passes.analysis.lifetimes import Lifetimes, Sizer
+from comet_graph.passes.analysis.planned_tiles import planned_tiles
 from comet_graph.runtime.regions.schedule import Schedule
-from comet_graph.runtime.regions.slices import rows_per_slice
 from comet_graph.runtime.spec import Edge, Region
 
 # Slices of a region's largest value that are alive at once, kernels' own workspace included.
@@ -91,10 +91,10 @@ class _Work:
     def __init__(self, plan: Plan, region: Region, flows: set[str]) -> None:
         self.region = region
         self.device = plan.settings.device
-        probes = plan.settings.memory_budget is not None and plan.settings.policy != "lossless"
+        probes = isinstance(plan.settings.memory_budget, int) and plan.settings.policy != "lossless"
         self.alive = _SLICES_ALIVE | {"backward": _SLICES_ALIVE["backward"] + probes * _PROBE_SLICES}
         self.first = plan.values[region.inputs[0]]
-        self.rows = (annotations.sizes(self.first) or ((0, 1),))[0]
+        self.plan, self.flows = plan, flows
         self.shared = _values(plan, region.shared)
         self.trained = [x for x in self.shared if x.name in flows and x.is_initializer()]
         # Convolutions work on channels-last copies of their weights.
@@ -104,20 +104,26 @@ class _Work:
         self.reused_gradients = _overlap(_values(plan, region.private), _values(plan, inputs))
 
     def forward(self, batch: int) -> float:
-        return self._slices(batch, "forward", self.reused) + 2 * _total(self.copied, batch)
+        return self._slices(batch, "forward", self.reused) + 2 * _total(self.copied, batch) + self._own(batch)
 
     def backward(self, batch: int) -> float:
-        weights = _total(self.trained, batch) + 2 * _total(self.copied, batch)
+        weights = max(_total(self.trained, batch), self._own(batch)) + 2 * _total(self.copied, batch)
         return self._slices(batch, "backward", self.reused_gradients) + weights
 
+    def _own(self, batch: int) -> int:
+        """What a kernel that tiles by itself needs."""
+        step = self.region.steps[0]
+        if not step.prototype.indivisible:
+            return 0
+        shapes = [annotations.shape_at(self.plan.values[name], batch) or () if name else () for name in step.inputs]
+        return step.prototype.workspace_bytes(shapes, [name in self.flows for name in step.inputs], self.device)
+
     def _slices(self, batch: int, direction: str, reused: list[ir.Value]) -> float:
-        rows = max(self.rows[0] * batch + self.rows[1], 1)
         largest = self.region.growth * size(self.first, batch)
-        weight_bytes = max((size(x, batch) for x in self.shared), default=0)
-        count = rows_per_slice(rows, largest, self.region.share, weight_bytes, self.device)
-        if count >= rows:  # the whole inputs and outputs are counted already
+        count = planned_tiles(self.plan, self.region, batch).count
+        if count == 1:  # the whole inputs and outputs are counted already
             return (self.alive[direction] - 2) * largest
-        return self.alive[direction] * largest * count / rows - _total(reused, batch)
+        return self.alive[direction] * largest / count - _total(reused, batch)
 
 
 def _overlap(donors: list[ir.Value], takers: list[ir.Value]) -> list[ir.Value]:

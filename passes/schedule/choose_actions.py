@@ -7,17 +7,17 @@ Before: regions and readers. After: `plan.choices`.
 
 import difflib
 import fnmatch
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from comet_graph.errors import CometError
 from comet_graph.ir.plan import Choice, Plan, elements, is_kernel, kernel_of
 from comet_graph.passes.schedule.form_regions import sliced_inputs
+from comet_graph.passes.schedule.routes import Routes
+from comet_graph.runtime.kernels.norms import LiveNorm
 from comet_graph.runtime.spec import DERIVED, Edge
 
-_MOST_CODES = 1  # behind one rederived value; each adds its error and its decoding time
-_MOST_WORK = 14  # elements replayed per element rederived
 _SMALL = 1 / 256  # of the largest value read; below this, and below _FEW, a value isn't worth a code
 _FEW = 4096  # elements per sample
 
@@ -26,14 +26,6 @@ _START = {False: 0.1, True: 0.03}
 # Typical bits per element once the bounds have settled, by policy and by whether a smooth kernel reads the value.
 _BITS = {"noise": {False: 2.6, True: 6.0}, "comet": {False: 4.0, True: 6.0}, "fixed": {False: 4.0, True: 6.0}}
 _PINNED_BITS = 8.0
-
-
-@dataclass(frozen=True)
-class Route:
-    """How backward could get a value without storing it."""
-
-    codes: frozenset[str] = frozenset()  # the compressed values that it starts from
-    work: int = 0  # elements decoded and replayed
 
 
 def choose_actions(plan: Plan) -> None:
@@ -63,36 +55,24 @@ def _choose(plan: Plan, forced: set[str]) -> None:
     largest = max((elements(plan.values[name], plan.batch) for name in wanted), default=0)
     small = min(_SMALL * largest, _FEW * plan.batch)
     plan.choices = {}
-    routes: dict[str, Route] = {}
+    routes = Routes(plan)
     for name, value in plan.values.items():  # in topological order
-        count = elements(value, plan.batch)
-        route = _route(value, routes, count)
         if name in plan.held_elsewhere or name not in plan.activations:
-            routes[name] = Route()
+            routes.keep(value)
         elif name not in plan.readers:
-            routes.update({name: route} if route else {})
-        elif count < small and name not in forced:
+            routes.pass_through(value)
+        elif elements(value, plan.batch) < small and name not in forced:
             plan.choices[name] = Choice(Edge("keep"), "too small to be worth a code")
-            routes[name] = Route()
-        elif route and route.work <= _MOST_WORK * count and name not in forced and not _norms_reading(plan, name):
-            mark_derived(plan, value, "rederive")
-            routes[name] = route
+            routes.keep(value)
         else:
-            plan.choices[name] = Choice(Edge("compress"), "")
-            routes[name] = Route(frozenset([name]), count)
+            codes = [value] if name in forced else routes.codes_for(value, bool(_norms_reading(plan, name)))
+            for code in codes:
+                plan.choices[str(code.name)] = Choice(Edge("compress"), "")
+                routes.compress(code)
+            if value not in codes:
+                mark_derived(plan, value, "recompute" if routes.derive(value).layers else "rederive")
     _choose_grids(plan)
     _choose_bounds(plan)
-
-
-def _route(value: ir.Value, routes: dict[str, Route], count: int) -> Route | None:
-    node = value.producer()
-    if node is None or not is_kernel(node) or not kernel_of(node).cheap:
-        return None
-    names = [str(x.name) for x in sliced_inputs(node)]
-    if not all(name in routes for name in names):
-        return None
-    codes = frozenset().union(*(routes[name].codes for name in names))
-    return Route(codes, count + sum(routes[name].work for name in names)) if len(codes) <= _MOST_CODES else None
 
 
 def mark_derived(plan: Plan, value: ir.Value, action: str) -> None:
@@ -113,7 +93,7 @@ def is_available(plan: Plan, value: ir.Value) -> bool:
 
 
 def _norms_reading(plan: Plan, name: str) -> list[ir.Node]:
-    return [node for node in plan.readers.get(name, []) if is_kernel(node) and node.op_type == "batch_norm"]
+    return [node for node in plan.readers.get(name, []) if is_kernel(node) and isinstance(kernel_of(node), LiveNorm)]
 
 
 def _is_derived(plan: Plan, value: ir.Value) -> bool:
@@ -121,7 +101,7 @@ def _is_derived(plan: Plan, value: ir.Value) -> bool:
 
 
 def _choose_grids(plan: Plan) -> None:
-    """A value that backward only ever sees through one BatchNorm is stored in that BatchNorm's terms."""
+    """A value that backward only ever sees through one norm is stored in that norm's terms."""
     unit_of = {node: unit for unit in plan.units for node in unit.nodes}
     for name, choice in list(plan.choices.items()):
         value, norms = plan.values[name], _norms_reading(plan, name)
@@ -129,6 +109,9 @@ def _choose_grids(plan: Plan) -> None:
             continue
         norm, producer = norms[0], value.producer()
         replayed_from = any(_is_derived(plan, node.outputs[0]) for node in value.consumers() if node is not norm)
+        region = unit_of[norm].region
+        if region is None or (kernel_of(norm).one_sample and not region.growth):
+            continue
         if replayed_from or (is_kernel(producer) and producer is not None and producer.op_type == "relu"):
             continue
         grid, reason = "std", "per channel, in standard deviations"
@@ -137,7 +120,7 @@ def _choose_grids(plan: Plan) -> None:
         relu_stored = is_available(plan, relu.outputs[0]) and not _is_derived(plan, relu.outputs[0])
         if fused and not relu_stored and norm.outputs[0].name not in plan.held_elsewhere:
             mark_derived(plan, relu.outputs[0], "rederive")
-            grid, reason = "split", "one code for the BatchNorm, the ReLU's mask and what reads the ReLU"
+            grid, reason = "split", "one code for the norm, the ReLU's mask and what reads the ReLU"
         plan.choices[name] = Choice(replace(choice.edge, grid=grid), reason)
 
 

@@ -9,7 +9,8 @@ import networkx as nx
 import onnx_ir as ir
 
 from comet_graph.ir import annotations, generic
-from comet_graph.ir.plan import Plan, is_floating, is_kernel, kernel_of, present, step_of
+from comet_graph.ir.plan import Plan, is_kernel, kernel_of, present, step_of
+from comet_graph.ir.queries import is_float
 from comet_graph.passes.schedule.form_regions import sliced_inputs
 
 
@@ -38,7 +39,7 @@ def _kernel_reads(node: ir.Node, plan: Plan) -> tuple[list[ir.Value], list[ir.Va
     """As if every weight and input needed a gradient, since the user can unfreeze any at run time."""
     kernel = kernel_of(node)
     inputs = node.inputs[: len(step_of(node).inputs)]
-    needs = [x is not None and is_floating(x) and _may_need_gradient(x) for x in inputs]
+    needs = [x is not None and is_float(x) and _may_need_gradient(x) for x in inputs]
     read = list(present(inputs[position] for position in kernel.reads(needs)))
     exact = [x for x in read if x not in sliced_inputs(node) or x.name not in plan.activations]
     exact += present(inputs[position] for position in kernel.exact_inputs if position < len(inputs))

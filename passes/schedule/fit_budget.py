@@ -1,7 +1,8 @@
 """Picks the fastest mix of keep, compress, recompute and offload whose peak fits the memory budget.
 
 Every way to save memory is a move with a price in seconds per byte. Starting from keeping everything, moves are
-taken cheapest first, and among equals earliest first, because an early value is held longest.
+taken cheapest first, and among equals earliest first, because an early value is held longest. If all
+but offloading fall short, the plan's effort rises first: finer tiles, then replayed layers.
 
 Before: actions chosen with no budget in mind. After: the plan fits, or the budget is refused.
 """
@@ -15,11 +16,13 @@ import onnx_ir as ir
 
 from comet_graph.errors import CometError
 from comet_graph.ir import annotations
-from comet_graph.ir.plan import Choice, Plan, elements, is_kernel, kernel_of, size
+from comet_graph.ir.plan import Choice, Effort, Plan, elements, is_kernel, kernel_of, size
 from comet_graph.passes.analysis.lifetimes import Lifetimes
 from comet_graph.passes.analysis.planned_memory import planned_lifetimes
-from comet_graph.passes.schedule.choose_actions import is_available, mark_derived
-from comet_graph.passes.schedule.form_regions import sliced_inputs
+from comet_graph.passes.schedule.choose_actions import choose_actions, is_available, mark_derived
+from comet_graph.passes.schedule.choose_tiles import choose_tiles
+from comet_graph.passes.schedule.find_readers import find_readers
+from comet_graph.passes.schedule.form_regions import form_regions, sliced_inputs
 from comet_graph.runtime.kernels.weighted import Weighted
 from comet_graph.sizes import format_size
 
@@ -47,44 +50,68 @@ class _Move:
 
 def fit_budget(plan: Plan) -> None:
     budget = plan.settings.memory_budget
-    if budget is None:
+    if not isinstance(budget, int):
         return
     room = budget * (1 - RESERVE)
-    unbudgeted = plan.choices
-    moves = _moves(plan)
+    is_open = plan.settings.batch is None and annotations.fixed_batch(plan.model) is None
+    options: list[_Options] = []
+    for effort in Effort:
+        options.append(_Options(plan, effort))
+        if not is_open and options[-1].resident.peak(plan.batch) <= room:
+            break
 
-    def taking(count: int) -> Lifetimes:
-        _apply(plan, unbudgeted, moves[:count])
-        return planned_lifetimes(plan)
-
-    resident = taking(sum(move.action != "offload" for move in moves))
-    smallest = taking(len(moves))
+    def resident_peak(batch: int) -> int:
+        return min(each.resident.peak(batch) for each in options)
 
     def least_peak(batch: int) -> int:
-        return min(resident.peak(batch), smallest.peak(batch))
+        return min(resident_peak(batch), *(each.smallest.peak(batch) for each in options))
 
-    if plan.settings.batch is None and annotations.fixed_batch(plan.model) is None:
+    if is_open:
         plan.largest_batch = _largest_batch(least_peak, room)
-        plan.largest_batch_without_offload = _largest_batch(resident.peak, room)
+        plan.largest_batch_without_offload = _largest_batch(resident_peak, room)
         plan.batch = max(plan.largest_batch, 1)
     if least_peak(plan.batch) > room:
-        raise CometError(_refusal(plan.batch, budget, least_peak))
-    most = len(moves) if resident.peak(plan.batch) > room else sum(move.action != "offload" for move in moves)
-    count = bisect.bisect_left(range(most), True, key=lambda count: taking(count).peak(plan.batch) <= room)
-    _note_working_sets(plan, taking(count))
+        raise CometError(_refusal(plan.batch, budget, least_peak, options[-1].resident.peak(plan.batch)))
+    offloads = resident_peak(plan.batch) > room
+    chosen = next(each for each in options if (each.smallest if offloads else each.resident).peak(plan.batch) <= room)
+    most = len(chosen.moves) if offloads else chosen.resident_moves
+    count = bisect.bisect_left(range(most), True, key=lambda count: chosen.taking(count).peak(plan.batch) <= room)
+    _note_working_sets(plan, chosen.taking(count))
+
+
+class _Options:
+    """The moves that one level of effort allows."""
+
+    def __init__(self, plan: Plan, effort: Effort) -> None:
+        if effort != plan.effort:
+            plan.effort = effort
+            for step in (choose_tiles, form_regions, find_readers, choose_actions):
+                step(plan)
+        self.plan, self.effort = plan, effort
+        self.units, self.readers, self.choices = plan.units, plan.readers, plan.choices
+        self.moves = _moves(plan)
+        self.resident_moves = sum(move.action != "offload" for move in self.moves)
+        self.resident, self.smallest = self.taking(self.resident_moves), self.taking(len(self.moves))
+
+    def taking(self, count: int) -> Lifetimes:
+        plan = self.plan
+        plan.effort, plan.units, plan.readers = self.effort, self.units, self.readers
+        _apply(plan, self.choices, self.moves[:count])
+        return planned_lifetimes(plan)
 
 
 def _largest_batch(peak: Callable[[int], int], room: float) -> int:
     return bisect.bisect_left(range(1, _MOST_BATCH), True, key=lambda batch: peak(batch) > room)
 
 
-def _refusal(batch: int, budget: int, peak: Callable[[int], int]) -> str:
+def _refusal(batch: int, budget: int, peak: Callable[[int], int], resident: int) -> str:
     least = math.ceil(peak(batch) / (1 - RESERVE) / 2**20)
     fitting = _largest_batch(peak, budget * (1 - RESERVE))
     other = f", or lower the batch to {fitting}" if 0 < fitting < batch else ""
     return (
         f"A memory budget of {format_size(budget)} can't be met at batch {batch}. "
-        f"The smallest that can is {least}MiB. Raise the budget{other}."
+        f"The smallest that can is {least}MiB, and a budget of 'min' reaches about {format_size(resident)} without "
+        f"offloading. Raise the budget{other}."
     )
 
 

@@ -1,9 +1,9 @@
 """Groups kernels into regions, and orders regions and generic nodes into the forward pass.
 
-Inside a region a value exists one slice at a time; between regions it exists whole. So regions are as long as they can
-be, and end only where a kernel needs the whole batch, or where the values have become small.
+Inside a region a value exists one tile at a time; between regions it exists whole. So regions are as long as they can
+be, and end only where a kernel needs all of a value, or where the values have become small.
 
-Before: a lowered graph. After: `plan.units`.
+Before: a lowered graph. A node's `meta["after"]` may list nodes that must run in an earlier unit. After: `plan.units`.
 """
 
 from collections import defaultdict
@@ -14,13 +14,13 @@ import networkx as nx
 import onnx_ir as ir
 
 from comet_graph.ir import annotations
-from comet_graph.ir.plan import Plan, Unit, is_kernel, kernel_of, present, size, step_of
+from comet_graph.ir.plan import Plan, Unit, is_kernel, kernel_of, present, step_of
+from comet_graph.passes.schedule.choose_tiles import TileSizes, remade_norms
 from comet_graph.runtime.kernels.weighted import Weighted
 from comet_graph.runtime.spec import Region
 
 _MOST_LAYERS = 3  # in a row; short regions let DistributedDataParallel send gradients early
 _SIDE_BRANCH = 1 / 16  # of the largest value: below this, as in squeeze-excite, a layer ends nothing
-_NOMINAL_BATCH = 32
 
 
 @dataclass
@@ -29,19 +29,22 @@ class _Place:
 
     level: int
     largest: int = 0  # bytes of the largest value on the way here, within the level
+    entry: int = 0  # the same among the values that entered whole
     layers: int = 0  # convolutions and linear layers on the way here, within the level
     ends_region: bool = False
+    axes: frozenset[int] | None = None  # where samples are cut: along which its output can arrive
 
 
 def form_regions(plan: Plan) -> None:
-    nodes = list(plan.model.graph)
-    places: dict[ir.Node, _Place] = {}
-    for node in nodes:
-        places[node] = _earliest_place(node, places)
-    for node in reversed(nodes):
-        _sink(node, places)
-    plan.units = _ordered(_groups(nodes, places), nodes)
-    _describe_regions(plan)
+    nodes, tiles = list(plan.model.graph), TileSizes(plan)
+    remade = remade_norms(plan, tiles)
+    while True:
+        groups = _groups(nodes, _Placer(nodes, tiles, remade).places)
+        if not (stacked := _stacked_norms(groups, remade) if remade else set()):
+            break
+        remade -= stacked
+    plan.units = _ordered(groups, nodes)
+    _describe_regions(plan, tiles)
 
 
 def sliced_inputs(node: ir.Node) -> list[ir.Value]:
@@ -53,59 +56,114 @@ def sliced_inputs(node: ir.Node) -> list[ir.Value]:
             for position, value in enumerate(node.inputs)
             if value is not None
             and position not in kernel_of(node).weights
-            and (
-                position == 0 or (len(sizes := annotations.sizes(value) or ()) == len(output) and sizes[0] == output[0])
-            )
+            and (position == 0 or _has_rows(value, output))
         ]
     found: list[ir.Value] = node.meta["sliced"]
     return found
+
+
+def _has_rows(value: ir.Value, output: tuple[tuple[int, int], ...]) -> bool:
+    sizes = annotations.sizes(value) or ()
+    # At batch 1, a weight such as [1, channels, 1, 1] only looks as if it had a row for each.
+    return bool(sizes) and len(sizes) == len(output) and sizes[0] == output[0] and not value.is_initializer()
 
 
 def _is_seen_whole(value: ir.Value, node: ir.Node) -> bool:
     return not is_kernel(node) or list(node.inputs).count(value) > sliced_inputs(node).count(value)
 
 
-def _continues(value: ir.Value, node: ir.Node, places: dict[ir.Node, _Place]) -> bool:
-    """Whether `node` could take `value` slice by slice from its producer."""
-    producer = value.producer()
-    if producer is None or not is_kernel(producer) or places[producer].ends_region:
-        return False
-    return not _is_seen_whole(value, node) and not kernel_of(node).needs_whole_batch
+class _Placer:
+    def __init__(self, nodes: list[ir.Node], tiles: TileSizes, remade: set[ir.Node]) -> None:
+        self.tiles = tiles
+        self.remade = remade
+        self.places: dict[ir.Node, _Place] = {}
+        for node in nodes:
+            self.places[node] = self._earliest_place(node)
+        anchors = {earlier for node in nodes for earlier in node.meta.get("after", ())}
+        for node in reversed(nodes):
+            if is_kernel(node) and node not in anchors:
+                self._sink(node)
+
+    def _continues(self, value: ir.Value, node: ir.Node) -> bool:
+        """Whether `node` could take `value` tile by tile from its producer."""
+        producer = value.producer()
+        if producer is None or not is_kernel(producer) or self.places[producer].ends_region:
+            return False
+        if _is_seen_whole(value, node) or kernel_of(node).indivisible:
+            return False
+        if kernel_of(node).needs_whole_batch and node not in self.remade:
+            return False
+        axes = self.places[producer].axes
+        return axes is None or bool(self.tiles.output_axes(node, value, axes))
+
+    def _earliest_place(self, node: ir.Node) -> _Place:
+        places = self.places
+        parents = [(x, p, self._continues(x, node)) for x in present(node.inputs) if (p := x.producer())]
+        waits = [(earlier, False) for earlier in node.meta.get("after", ())] + [parent[1:] for parent in parents]
+        # A chain of generic nodes is one step down, or it would cut the regions that it feeds.
+        levels = (places[p].level + (not joined and (is_kernel(p) or is_kernel(node))) for p, joined in waits)
+        level = max(levels, default=0)
+        if not is_kernel(node):
+            return _Place(level)
+        inside = {x: places[p] for x, p, joined in parents if joined and places[p].level == level}
+        kernel, own = kernel_of(node), self.tiles.size(node.outputs[0])
+        entry = max(inside[x].entry if x in inside else self.tiles.size(x) for x in sliced_inputs(node))
+        largest = max(own, entry, *(parent.largest for parent in inside.values()))
+        place = _Place(level, largest, entry, max((parent.layers for parent in inside.values()), default=0))
+        if isinstance(kernel, Weighted) and own >= _SIDE_BRANCH * largest:
+            place.layers += 1
+            long_enough = place.layers >= _MOST_LAYERS * (1 if own <= entry else 3)
+            place.ends_region = 2 * own <= largest or long_enough
+        elif node.op_type == "max_pool" and (not place.layers or self._follows_remade(node)):
+            place.ends_region = True  # frees the region's large input before the next layers add their outputs
+        place.ends_region |= kernel.indivisible
+        if self.tiles.cuts_samples(largest, node.outputs[0]):
+            place.axes = self.tiles.output_axes(node)
+            for x, parent in inside.items():
+                if parent.axes is not None:
+                    place.axes = place.axes & self.tiles.output_axes(node, x, parent.axes) or place.axes
+            place.ends_region |= not place.axes and len(annotations.sizes(node.outputs[0]) or ()) > 2 and own == largest
+            place.axes = place.axes or None
+        return place
+
+    def _follows_remade(self, node: ir.Node | None) -> bool:
+        while node is not None and is_kernel(node) and kernel_of(node).cheap and node not in self.remade:
+            node = sliced_inputs(node)[0].producer()
+        return node in self.remade
+
+    def _sink(self, node: ir.Node) -> None:
+        """Moves a cheap kernel to its first reader, such as a shortcut's BatchNorm to the Add, so it is never whole."""
+        output, sliced = node.outputs[0], sliced_inputs(node)
+        is_cheap = kernel_of(node).cheap or any(reader in self.remade for reader in output.consumers())
+        if not is_cheap or output.is_graph_output() or len(sliced) != 1 or not output.uses():
+            return
+        if self.tiles.size(output) < self.tiles.size(sliced[0]):
+            return
+        first = min(self.places[reader].level for reader in output.consumers())
+        if all(self._continues(output, reader) for reader in output.consumers() if self.places[reader].level == first):
+            self.places[node].level = first
 
 
-def _earliest_place(node: ir.Node, places: dict[ir.Node, _Place]) -> _Place:
-    parents = [(places[p], _continues(x, node, places)) for x in present(node.inputs) if (p := x.producer())]
-    level = max((parent.level + (not joined) for parent, joined in parents), default=0)
-    if not is_kernel(node):
-        return _Place(level)
-    inside = [parent for parent, _ in parents if parent.level == level]
-    own = size(node.outputs[0], _NOMINAL_BATCH)
-    largest = max(own, *(size(x, _NOMINAL_BATCH) for x in sliced_inputs(node)), *(parent.largest for parent in inside))
-    place = _Place(level, largest, max((parent.layers for parent in inside), default=0))
-    if isinstance(kernel_of(node), Weighted) and own >= _SIDE_BRANCH * largest:
-        place.layers += 1
-        place.ends_region = 2 * own <= largest or place.layers >= _MOST_LAYERS
-    elif node.op_type == "max_pool" and not place.layers:
-        place.ends_region = True  # frees the region's large input before the next layers add their outputs
-    return place
-
-
-def _sink(node: ir.Node, places: dict[ir.Node, _Place]) -> None:
-    """Moves a cheap kernel to its first reader, such as a shortcut's BatchNorm to the Add, so it is never whole."""
-    output = node.outputs[0] if is_kernel(node) else None
-    if output is None or not kernel_of(node).cheap or output.is_graph_output() or len(sliced_inputs(node)) != 1:
-        return
-    if size(output, _NOMINAL_BATCH) < size(sliced_inputs(node)[0], _NOMINAL_BATCH) or not output.uses():
-        return
-    first = min(places[reader].level for reader in output.consumers())
-    if all(_continues(output, reader, places) for reader in output.consumers() if places[reader].level == first):
-        places[node].level = first
+def _stacked_norms(groups: list[list[ir.Node]], remade: set[ir.Node]) -> set[ir.Node]:
+    """Remade norms that follow another in their region, whose sums one sweep couldn't find."""
+    found = set()
+    for group in groups:
+        after: set[ir.Node] = set()
+        for node in group:
+            follows = not after.isdisjoint(node.predecessors())
+            if follows and node in remade:
+                found.add(node)
+            if follows or node in remade:
+                after.add(node)
+    return found
 
 
 def _groups(nodes: list[ir.Node], places: dict[ir.Node, _Place]) -> list[list[ir.Node]]:
     joined = nx.utils.UnionFind(nodes)
     touching: dict[tuple[ir.Value, int], ir.Node] = {}
     for node in filter(is_kernel, nodes):
+        if kernel_of(node).indivisible:
+            continue
         for value in (*sliced_inputs(node), node.outputs[0]):
             joined.union(node, touching.setdefault((value, places[node].level), node))
     groups = defaultdict(list)
@@ -119,15 +177,17 @@ def _ordered(groups: list[list[ir.Node]], nodes: list[ir.Node]) -> list[Unit]:
     group_of = {node: index for index, group in enumerate(groups) for node in group}
     order = nx.DiGraph()
     order.add_nodes_from(range(len(groups)))
-    pairs = ((group_of[before], group_of[node]) for node in nodes for before in node.predecessors())
+    pairs = (
+        (group_of[before], group_of[node])
+        for node in nodes
+        for before in (*node.predecessors(), *node.meta.get("after", ()))
+    )
     order.add_edges_from((a, b) for a, b in pairs if a != b)
     return [Unit(groups[index]) for index in nx.lexicographical_topological_sort(order)]
 
 
-def _describe_regions(plan: Plan) -> None:
+def _describe_regions(plan: Plan, tiles: TileSizes) -> None:
     position = {node: index for index, unit in enumerate(plan.units) for node in unit.nodes}
-    kernel_values = [x for node in position if is_kernel(node) for x in (*sliced_inputs(node), node.outputs[0])]
-    network_largest = max((size(value, _NOMINAL_BATCH) for value in kernel_values), default=0)
     for index, unit in enumerate(plan.units):
         if not is_kernel(unit.nodes[0]):
             continue
@@ -135,8 +195,8 @@ def _describe_regions(plan: Plan) -> None:
         sliced = dict.fromkeys(x for node in unit.nodes for x in sliced_inputs(node) if x not in produced)
         whole = dict.fromkeys(x for node in unit.nodes for x in present(node.inputs) if _is_seen_whole(x, node))
         outputs = [y for y in produced if y.is_graph_output() or any(position[n] != index for n in y.consumers())]
-        largest = max(size(value, _NOMINAL_BATCH) for value in (*sliced, *produced))
-        first = size(next(iter(sliced)), _NOMINAL_BATCH)
+        largest = max(tiles.size(value) for value in (*sliced, *produced))
+        first = tiles.size(next(iter(sliced)))
         unit.region = Region(
             inputs=_names(sliced),
             shared=_names(x for x in whole if x not in sliced),
@@ -145,7 +205,8 @@ def _describe_regions(plan: Plan) -> None:
             consumes=_names(x for x in sliced if _is_private(x) and max(position[n] for n in x.consumers()) == index),
             private=_names(filter(_is_private, outputs)),
             growth=0.0 if not first or sliced.keys() & whole.keys() else _rounded(largest / first),
-            share=_rounded(largest / max(network_largest, 1)),
+            share=_rounded(largest / max(tiles.largest, 1)),
+            fineness=plan.effort.fineness,
         )
 
 

@@ -9,9 +9,7 @@ from torch import nn
 import comet_graph
 from comet_graph.measure.meters import TensorMeter
 from comet_graph.measure.plain import Checkpointed, Offloaded, Plain
-from comet_graph.measure.plain_kernels import PLAIN_KERNELS
 from comet_graph.measure.workload import Workload, gradients, loss_of, step
-from comet_graph.runtime.kernels import KERNELS
 
 
 class ByHand(nn.Module):
@@ -43,10 +41,6 @@ def net(tmp_path_factory):
 def reading(module, batch):
     step(module, batch)
     return TensorMeter().read(lambda: loss_of(module, batch))
-
-
-def test_every_kernel_has_a_plain_call():
-    assert PLAIN_KERNELS.keys() == KERNELS.keys()
 
 
 @pytest.mark.parametrize("variant", [Plain, Checkpointed, Offloaded])

@@ -67,7 +67,7 @@ def test_catches_a_wrong_backward(cli, monkeypatch):
 
 def test_catches_gradient_error_that_was_not_predicted(cli, monkeypatch):
     read = Coded.read
-    monkeypatch.setattr(Coded, "read", lambda self, reader: read(self, reader) * (4 if self.name == "r2" else 1))
+    monkeypatch.setattr(Coded, "read", lambda self, *where: read(self, *where) * (4 if self.name == "r2" else 1))
     results = json.loads(cli("verify", folder(policy="fixed"), "--json", code=1))
     assert [weight["name"] for weight in results["weights"] if not weight["passed"]] == ["w3"]
 

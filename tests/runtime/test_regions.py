@@ -20,6 +20,7 @@ from region_cases import (
 
 import comet_graph
 from comet_graph.runtime.kernels import smooth, weighted
+from comet_graph.runtime.regions.slices import WHOLE
 from comet_graph.runtime.storage.sources import Source
 
 pytestmark = [pytest.mark.usefixtures("tiny_slices"), pytest.mark.filterwarnings("ignore:.*folded")]
@@ -88,7 +89,7 @@ def test_linear_layers_run_as_convolutions(monkeypatch, transposed):
     grad, wanted = torch.randn(3, 100, 40), torch.nn.functional.linear(x.transpose(0, 1), weight, bias)
     kernel = weighted.Linear(transposed)
     inputs = [x.detach().transpose(0, 1), weight.detach().t() if transposed else weight.detach(), bias.detach()]
-    dx, dw, db = kernel.backward((0, 3), grad, inputs, None, [True] * 3)
+    dx, dw, db = kernel.backward(WHOLE, grad, inputs, None, [True] * 3)
     found = (kernel.compute(inputs), dx.transpose(0, 1), dw.t() if transposed else dw, db)
     torch.testing.assert_close(
         found, (wanted, *torch.autograd.grad(wanted, (x, weight, bias), grad)), atol=1e-4, rtol=1e-4
@@ -104,7 +105,7 @@ def test_grey_images_and_lone_volumes_stay_channels_last(shape):
     inputs = [kernel.arrange(position, tensor.detach()) for position, tensor in enumerate((x, weight))]
     y = kernel.compute(inputs)
     assert y.stride(1) == 1 or not torch.backends.mkldnn.is_available()
-    found = (y, *kernel.backward((0, shape[0]), grad, inputs, None, [True, True])[:2])
+    found = (y, *kernel.backward(WHOLE, grad, inputs, None, [True, True])[:2])
     torch.testing.assert_close(found, (wanted, *torch.autograd.grad(wanted, (x, weight), grad)), atol=1e-4, rtol=1e-4)
 
 
@@ -115,7 +116,7 @@ def test_group_norm_in_channels_last_with_a_large_mean(groups):
     wide = [tensor.double().contiguous().requires_grad_() for tensor in inputs]
     wanted = torch.nn.functional.group_norm(wide[0], groups, *wide[1:])
     kernel = smooth.GroupNorm(groups, 1e-5)
-    found = (kernel.compute(inputs), *kernel.backward((0, 3), grad, inputs, None, [True] * 3))
+    found = (kernel.compute(inputs), *kernel.backward(WHOLE, grad, inputs, None, [True] * 3))
     assert found[0].stride() == found[1].stride() == x.stride()
     expected = (wanted, *torch.autograd.grad(wanted, wide, grad.double()))
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3, check_dtype=False)

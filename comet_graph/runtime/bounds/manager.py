@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from comet_graph.codec import mix
 from comet_graph.errors import CometError, CometWarning
 from comet_graph.runtime.bounds.best_fit import Trials
 from comet_graph.runtime.bounds.comet import CometRule
@@ -16,9 +17,9 @@ from comet_graph.runtime.bounds.findings import Findings
 from comet_graph.runtime.bounds.noise import NoiseEstimate, allocate
 from comet_graph.runtime.bounds.probe import Probe
 from comet_graph.runtime.bounds.state import TIGHTEST, Bound
-from comet_graph.runtime.regions.slices import Rows, has_data
+from comet_graph.runtime.regions.slices import Part, has_data
 from comet_graph.runtime.spec import Edge, Policy
-from comet_graph.runtime.storage.sources import Coded, mix
+from comet_graph.runtime.storage.sources import Coded
 
 STATE_VERSION = 1
 _LONGEST_HISTORY = 512
@@ -55,8 +56,8 @@ class Manager:
         self.usage: dict[str, tuple[int, int]] = {}  # raw and stored bytes, in the last step
         self.mask_bytes: dict[str, int] = {}  # bytes of masks and pooling offsets, in the last step
         self.history: dict[str, list[Moment]] = {}
-        # For diagnostics: called with each code, a slice's rows and its exact value, just after encoding it.
-        self.inspector: Callable[[Coded, Rows, Tensor], None] | None = None
+        # For diagnostics: called with each code, a part and its exact value, just after encoding it.
+        self.inspector: Callable[[Coded, Part, Tensor], None] | None = None
         # For diagnostics: gets a probe's findings on every step, and the bounds stand still meanwhile.
         self.observer: Callable[[Findings], None] | None = None
         self.add_edges(edges)
@@ -99,11 +100,11 @@ class Manager:
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"optimizer": None, "hooks": []}  # a copy's weights are in no optimizer
 
-    def before_encoding(self, code: Coded, rows: Rows, value: Tensor) -> None:
+    def before_encoding(self, code: Coded, part: Part, value: Tensor) -> None:
         if self.refit and not self._wants_noise() and has_data(value):  # a probe would distort the step's time
             self.trials = self.trials or Trials(value.device)
             if code.name not in self.trials.sizes:
-                self.trials.run(code.name, value, code.grid(rows, value), code.decodes)
+                self.trials.run(code.name, value, code.grid(part, value), code.decodes)
 
     def begin_backward(self, batch: int) -> Probe | None:
         comet = self.policy.name == "comet"

@@ -18,10 +18,10 @@ from torch import Tensor
 from comet_graph import codec
 from comet_graph.runtime.bounds.findings import UPSTREAM, Findings, Layer, Term
 from comet_graph.runtime.kernels.base import Gradients, Inputs, energy, other_than_channels, per_channel
-from comet_graph.runtime.kernels.batch_norm import BatchNorm
+from comet_graph.runtime.kernels.norms import LiveNorm
 from comet_graph.runtime.kernels.weighted import Conv, Weighted
 from comet_graph.runtime.regions.runner import StepRunner
-from comet_graph.runtime.regions.slices import Rows
+from comet_graph.runtime.regions.slices import Part, moved
 from comet_graph.runtime.storage.sources import Coded, Normalised, NormOutput, Reader, Source
 
 _SAMPLED_ELEMENTS = 8192
@@ -31,9 +31,11 @@ _NOISE_PERIOD = 65537  # prime, so that the pattern lines up with no dimension
 
 @dataclass
 class StepBackward:
-    """One kernel's backward on one slice."""
+    """One kernel's backward on one tile."""
 
     call: StepRunner
+    part: Part  # of the output
+    parts: Sequence[Part]  # of the inputs
     reader: Reader
     grad: Tensor
     inputs: Inputs
@@ -49,6 +51,7 @@ class _StandIn(NamedTuple):
 
     code: Normalised
     error: Tensor
+    part: Part
     unit: Tensor  # of its square
     is_white: bool
 
@@ -87,7 +90,7 @@ class Probe:
         self.sizes: dict[str, int] = {}
         self.rms: dict[str, Tensor] = {}
         self.elements: dict[str, int] = {}
-        self.carried: dict[tuple[str | None, Rows], list[tuple[str, Tensor, int]]] = defaultdict(list)
+        self.carried: dict[str | None, list[tuple[str, Tensor, Part, int]]] = defaultdict(list)
         self.stand_ins: dict[str | None, list[_StandIn]] = defaultdict(list)  # by the value whose gradient they enter
         self.finished: list[tuple[Any, bool, _Record]] = []
 
@@ -95,16 +98,19 @@ class Probe:
         call, grad = seen.call, seen.grad
         kernel = call.kernel
         has_weights = any(need and shared for need, shared in zip(seen.needs, call.is_shared, strict=True))
-        for edge, error, largest in self.carried.pop((call.step.output, seen.reader.rows), ()):
-            results = kernel.backward(seen.reader.rows, error, seen.inputs, seen.output, seen.needs)
+        for edge, error, part, largest in self.carried.pop(call.step.output, ()):
+            if part[:2] != seen.part[:2]:
+                continue
+            results = kernel.backward(seen.part, _on(seen.part, error, part), seen.inputs, seen.output, seen.needs)
             for position, result in _fitted(seen, results):
                 self._follow(seen, position, edge, result, largest)
         for stand_in in self.stand_ins.pop(call.step.output, ()):
-            self._follow_stand_in(seen, stand_in)
-        if not (has_weights or kernel.smooth or isinstance(kernel, BatchNorm)) or not grad.numel():
+            if stand_in.part[:2] == seen.part[:2]:
+                self._follow_stand_in(seen, stand_in)
+        if not (has_weights or kernel.smooth or isinstance(kernel, LiveNorm)) or not grad.numel():
             return
         record = self.records[call]
-        grad_energy = energy(grad, other_than_channels(grad) if isinstance(kernel, BatchNorm) else None)
+        grad_energy = energy(grad, other_than_channels(grad) if isinstance(kernel, LiveNorm) else None)
         record.grad_energy = record.grad_energy + grad_energy
         if self.with_layers and has_weights:
             record.largest_grads += grad.abs().amax(tuple(range(1, grad.dim()))).float().sum()
@@ -123,30 +129,30 @@ class Probe:
             self._see_next_norm(seen, record)
 
     def _perturb(self, seen: StepBackward, record: _Record, code: Coded) -> None:
-        call, grad, rows = seen.call, seen.grad, seen.reader.rows
+        call, grad, part = seen.call, seen.grad, seen.part
         kernel, names = call.kernel, call.step.inputs
         shifted = _ShiftedReader(seen.reader, code)
         inputs = list(seen.inputs)
         for position, source in seen.read.items():
-            inputs[position] = call.prepare(position, shifted.get(source))
+            inputs[position] = call.prepare(position, shifted.get(source, seen.parts[position]))
         self.elements[code.name] = code.elements
         if self.with_layers and code.name not in self.rms and not isinstance(code, Normalised):
-            self.rms[code.name] = codec.statistics(seen.reader.get(code))[0]
+            self.rms[code.name] = codec.statistics(seen.reader.get(code, next(iter(code.chunks.items))))[0]
         per_bound = code.bound.value**-2
-        if isinstance(kernel, Weighted | BatchNorm):
+        if isinstance(kernel, Weighted | LiveNorm):
             if seen.needs[1]:
                 error = inputs[0] - seen.inputs[0]
                 if isinstance(kernel, Weighted):
                     found = kernel.weight_error(grad, error, inputs[1])
                 else:
-                    error = error * per_channel(kernel.inverse_std, error)
+                    error = error * per_channel(kernel.sets[kernel.place(part)].inverse_std, error)
                     found = energy(grad * error)
                 record.errors[Term(str(names[1]), code.name)] += found * per_bound
                 if self.with_layers:
                     record.input_errors[code.name] += energy(error) * (per_bound / error.numel())
             return
-        output = seen.output_source and shifted.get(seen.output_source)
-        results = kernel.backward(rows, grad, inputs, output, seen.needs)
+        output = seen.output_source and shifted.get(seen.output_source, part)
+        results = kernel.backward(part, grad, inputs, output, seen.needs)
         for (position, new), (_, old) in zip(_fitted(seen, results), _fitted(seen, seen.results), strict=True):
             error = (new - old) / code.bound.value
             self._follow(seen, position, code.name, error, grad.numel() // _SIDE_BRANCH)
@@ -164,15 +170,18 @@ class Probe:
         if call.is_shared[position]:
             self.records[call].errors[Term(str(name), edge)] += energy(error)
         elif error.numel() <= largest:
-            self.carried[name, seen.reader.rows].append((edge, error, largest))
+            self.carried[name].append((edge, error, seen.parts[position], largest))
 
-    def see_correction(self, call: StepRunner, source: Source, scale: Tensor) -> None:
+    def see_correction(self, call: StepRunner, source: Source, corrections: Sequence[tuple[Tensor, Tensor]]) -> None:
         """Notes how a BatchNorm's error enters the gradient of its input, for the layer that made that input."""
         if isinstance(source, Normalised) and call in self.records:
-            norm, units = source.norm, source.units
+            norm, units = source.norm.sets[0], source.units[0]
             # The error in Σ dy·x̂ moves the whole gradient along x̂; each value's own error adds white noise.
-            along = self.records[call].grad_energy * (norm.gain * norm.inverse_std * units).square() / 3
-            white = (scale * units).square() * (norm.count / 3)
+            along = source.norm.pooled(
+                self.records[call].grad_energy * (norm.gain * norm.inverse_std * units).square() / 3
+            )
+            white = sum((scale * unit).square() for (scale, _), unit in zip(corrections, source.units, strict=True))
+            white = white * (norm.count / 3)
             self.corrections[source.name] = (source, along, white)
             record = self.records[call]
             to_relative = record.close_slices / (record.grad_energy * norm.gain.square()).sum().clamp(min=1e-37)
@@ -180,31 +189,33 @@ class Probe:
             record.averages[Term(UPSTREAM, source.name)] += along.sum() / norm.count * to_relative
 
     def _see_next_norm(self, seen: StepBackward, record: _Record) -> None:
-        call, rows, inputs = seen.call, seen.reader.rows, seen.inputs
+        call, part, inputs = seen.call, seen.part, seen.inputs
         kernel, weight = call.kernel, str(call.step.inputs[1])
         assert isinstance(kernel, Weighted)
         code, along, white = self.corrections[call.step.output]
-        y = kernel.compute([*inputs[:2]]).float()
+        y = kernel.replay(part, inputs[:2]).float()
         y -= y.mean(other_than_channels(y), keepdim=True)
         # The weight's gradient for this stand-in is the covariance of x̂ and the input, weighted per channel.
         # Unit size keeps it inside float16's range.
         size = along.max().clamp(min=1e-30)
-        y *= per_channel(code.norm.inverse_std * (along / size).sqrt(), y) * (y.shape[1] / y.numel())
+        y *= per_channel(code.norm.sets[code.norm.place(part)].inverse_std * (along / size).sqrt(), y) * (
+            y.shape[1] / y.numel()
+        )
         source = seen.read.get(0)
         after_norm = source is not None and any(isinstance(leaf, Normalised) for leaf in source.leaves)
         grouped = isinstance(kernel, Conv) and kernel.groups > 1 and after_norm and seen.needs[0]
-        dx, covariance = kernel.backward(rows, y.to(inputs[0].dtype), inputs[:2], None, [grouped, True])[:2]
+        dx, covariance = kernel.backward(part, y.to(inputs[0].dtype), inputs[:2], None, [grouped, True])[:2]
         assert covariance is not None
         record.averages[Term(weight, code.name)] += energy(covariance) * size
         record.add_white(weight, code, white.sum() * energy(inputs[0]) * (kernel.fan_in(inputs[1]) / inputs[0].numel()))
         if grouped:
             loudest = white.max().clamp(min=1e-30)
             y = _noise_like(y).mul_(per_channel((white / loudest).sqrt(), y))
-            noise = kernel.backward(rows, y.to(inputs[0].dtype), inputs[:2], None, [True, False])[0]
+            noise = kernel.backward(part, y.to(inputs[0].dtype), inputs[:2], None, [True, False])[0]
             assert dx is not None and noise is not None
             self.stand_ins[call.step.inputs[0]] += [
-                _StandIn(code, dx, size, is_white=False),
-                _StandIn(code, noise, loudest * (3 * y.shape[1] / y.numel()), is_white=True),
+                _StandIn(code, dx, seen.parts[0], size, is_white=False),
+                _StandIn(code, noise, seen.parts[0], loudest * (3 * y.shape[1] / y.numel()), is_white=True),
             ]
 
     def _follow_stand_in(self, seen: StepBackward, stand_in: _StandIn) -> None:
@@ -212,14 +223,14 @@ class Probe:
 
         The later norm undoes each group's scale, so the earlier γ's true gradient nearly cancels. This error doesn't.
         """
-        call, (code, error, unit, is_white) = seen.call, stand_in
+        call, (code, error, part, unit, is_white) = seen.call, stand_in
         if isinstance(call.kernel, Weighted):
             return
-        results = call.kernel.backward(seen.reader.rows, error, seen.inputs, seen.output, seen.needs)
+        results = call.kernel.backward(seen.part, _on(seen.part, error, part), seen.inputs, seen.output, seen.needs)
         for position, result in _fitted(seen, results):
             name = str(call.step.inputs[position])
-            if not isinstance(call.kernel, BatchNorm):
-                self.stand_ins[name].append(stand_in._replace(error=result))
+            if not isinstance(call.kernel, LiveNorm):
+                self.stand_ins[name].append(stand_in._replace(error=result, part=seen.parts[position]))
             elif call.is_shared[position] and is_white:
                 self.records[call].add_white(name, code, energy(result) * unit)
             elif call.is_shared[position]:
@@ -262,36 +273,40 @@ class Probe:
 
 def _fitted(seen: StepBackward, results: Gradients) -> list[tuple[int, Tensor]]:
     """The gradients that are wanted, by input."""
-    call, rows = seen.call, seen.reader.rows
     return [
-        (position, call.fitted(position, rows, result))
+        (position, seen.call.fitted(position, seen.parts[position], result))
         for position, result in enumerate(results[: len(seen.needs)])
         if result is not None and seen.needs[position]
     ]
+
+
+def _on(wanted: Part, error: Tensor, held: Part) -> Tensor:
+    """An error in a tile's input, without its halo."""
+    return error if held.axis is None else moved(error, held.axis, held.span, wanted.span)
 
 
 class _ShiftedReader(Reader):
     """Reads as if one code had been rounded once more."""
 
     def __init__(self, base: Reader, code: Coded) -> None:
-        super().__init__(base.rows)
+        super().__init__()
         self.base = base
         self.code = code
 
-    def get(self, source: Source) -> Tensor:
+    def load(self, source: Source, part: Part) -> Tensor:
         code = self.code
         if code not in source.leaves:
-            return self.base.get(source)
-        if source not in self.cache and (source is code or isinstance(source, NormOutput)):
-            value = self.base.get(source)
-            unit = code.unit(value)
-            if isinstance(code, Normalised):
-                unit = per_channel(code.units if source is code else code.units * code.norm.gain, value)
-            noise = _noise_like(value).mul_(unit * code.bound.value)
-            if source.rectify if isinstance(source, NormOutput) else not isinstance(code, Normalised):
-                noise = torch.ops.aten.hardshrink_backward(noise, value, 0.0)  # zeros stay exact
-            self.cache[source] = noise.add_(value)
-        return super().get(source)
+            return self.base.get(source, part)
+        if source is not code and not isinstance(source, NormOutput):
+            return source.read(self, part)
+        value = self.base.get(source, part)
+        unit = code.unit(part, value)
+        if isinstance(code, Normalised):
+            unit = per_channel(unit if source is code else unit * code.norm.sets[code.norm.place(part)].gain, value)
+        noise = _noise_like(value).mul_(unit * code.bound.value)
+        if source.rectify if isinstance(source, NormOutput) else not isinstance(code, Normalised):
+            noise = torch.ops.aten.hardshrink_backward(noise, value, 0.0)  # zeros stay exact
+        return noise.add_(value)
 
 
 def _noise_like(value: Tensor) -> Tensor:

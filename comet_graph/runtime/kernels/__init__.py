@@ -1,47 +1,14 @@
-"""Region kernels: operators with an explicit backward that run on a slice of the batch.
+"""Region kernels: operators with an explicit backward that run on a tile.
 
-Generated models name these and their attributes, so entries may be added but never renamed.
+Generated models name these and their attributes, so kernels may be added but never renamed.
 """
 
-from collections.abc import Callable
+import importlib
+import pkgutil
 
-from comet_graph.runtime.kernels import batch_norm, combining, gates, pooling, smooth, weighted
-from comet_graph.runtime.kernels.base import Kernel
+from comet_graph.runtime.kernels.base import KERNELS, Kernel
 
-KERNELS: dict[str, Callable[..., Kernel]] = {
-    "add": combining.Add,
-    "attention": combining.Attention,
-    "avg_pool": pooling.AvgPool,
-    "batch_norm": batch_norm.BatchNorm,
-    "clip": gates.Clip,
-    "concat": combining.Concat,
-    "conv": weighted.Conv,
-    "conv_transpose": weighted.Conv,
-    "drop_path": gates.DropPath,
-    "dropout": gates.Dropout,
-    "elu": smooth.Elu,
-    "gelu": smooth.Gelu,
-    "group_norm": smooth.GroupNorm,
-    "hardsigmoid": smooth.HardSigmoid,
-    "hardswish": smooth.HardSwish,
-    "layer_norm": smooth.LayerNorm,
-    "leaky_relu": gates.LeakyRelu,
-    "linear": weighted.Linear,
-    "lrn": smooth.LocalResponseNorm,
-    "matmul": combining.MatMul,
-    "max_pool": pooling.MaxPool,
-    "mean": pooling.Mean,
-    "mish": smooth.Mish,
-    "mul": combining.Mul,
-    "prelu": gates.PRelu,
-    "relu": gates.Relu,
-    "resize": pooling.Resize,
-    "rms_norm": smooth.RmsNorm,
-    "sigmoid": smooth.Sigmoid,
-    "silu": smooth.Silu,
-    "softmax": smooth.Softmax,
-    "softplus": smooth.Softplus,
-    "sub": combining.Sub,
-    "tanh": smooth.Tanh,
-    "transpose": combining.Transpose,
-}
+__all__ = ["KERNELS", "Kernel"]
+
+for _family in pkgutil.iter_modules(__path__):  # importing a file registers its kernels
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -9,11 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from comet_graph import codec
-from comet_graph.runtime.kernels.base import Gradients, Inputs, Kernel
-from comet_graph.runtime.regions.slices import Chunks, Rows, take
+from comet_graph.runtime import operators
+from comet_graph.runtime.kernels.base import (
+    Gradients,
+    Inputs,
+    Pointwise,
+    named,
+)
+from comet_graph.runtime.regions.slices import Chunks, Part, take, unpacked
 
 
-class Gate(Kernel):
+class Gate(Pointwise):
     def __post_init__(self) -> None:
         self.masks: Chunks[codec.PackedBits] = Chunks()
 
@@ -23,41 +29,44 @@ class Gate(Kernel):
     def mask_bytes(self) -> int:
         return sum(bits.nbytes for bits in self.masks.items.values())
 
-    def forward(self, rows: Rows, inputs: Inputs) -> Tensor:
+    def forward(self, part: Part, inputs: Inputs) -> Tensor:
         if self.has_backward:
-            self.masks.items[rows] = codec.pack_mask(self.passes(inputs[0]))
+            self.masks.items[part] = codec.pack_mask(self.passes(inputs[0]))
         return self.compute(inputs)
 
     def passes(self, x: Tensor) -> Tensor:
         """Where the gate is open: a bool tensor, or a float one that is positive there."""
         return x
 
-    def trace(self, rows: Rows, inputs: Inputs) -> Tensor:
+    def trace(self, part: Part, inputs: Inputs) -> Tensor:
         return self.compute(inputs)
 
-    def mask(self, rows: Rows) -> Tensor:
-        return self.masks.gather(rows, codec.unpack_mask)
+    def mask(self, part: Part) -> Tensor:
+        return self.masks.gather(part, lambda bits, _, wanted: unpacked(bits, wanted, codec.unpack_mask))
 
-    def gated(self, rows: Rows, tensor: Tensor, scale: float = 1.0) -> Tensor:
-        if rows in self.masks.items:
-            return codec.apply_mask(self.masks.items[rows], tensor, scale=scale)
-        return torch.where(self.mask(rows), tensor if scale == 1 else tensor * scale, 0)
+    def gated(self, part: Part, tensor: Tensor, scale: float = 1.0) -> Tensor:
+        if part in self.masks.items:
+            return codec.apply_mask(self.masks.items[part], tensor, scale=scale)
+        return (tensor * scale).masked_fill_(self.mask(part).logical_not_(), 0)
 
-    def backward(self, rows: Rows, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
-        return (self.gated(rows, grad),)
+    def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
+        return (self.gated(part, grad),)
 
 
+@named("relu")
 @dataclass
 class Relu(Gate):
+    plain_keeps = "output"
+
     def compute(self, inputs: Inputs) -> Tensor:
         return torch.relu(inputs[0])
 
-    def replay(self, rows: Rows, inputs: Inputs) -> Tensor:
+    def replay(self, part: Part, inputs: Inputs) -> Tensor:
         # Clipping a lossy input would bias it; the exact mask doesn't.
-        return self.gated(rows, inputs[0])
+        return self.gated(part, inputs[0])
 
 
-class SignedRelu(Kernel):
+class SignedRelu(Pointwise):
     """A ReLU that needs no mask, because its output comes back with exactly the same zeros."""
 
     reads_output = True
@@ -65,27 +74,38 @@ class SignedRelu(Kernel):
     def compute(self, inputs: Inputs) -> Tensor:
         return torch.relu(inputs[0])
 
-    def backward(self, rows: Rows, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
+    def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
         # Dither can take a small output below zero, so the test is "not zero".
         return (torch.ops.aten.hardshrink_backward(grad, output, 0.0),)
 
 
+@named("leaky_relu")
 @dataclass
 class LeakyRelu(Gate):
     alpha: float
 
+    plain_keeps = "input"
+
     def compute(self, inputs: Inputs) -> Tensor:
         return F.leaky_relu(inputs[0], self.alpha)
 
-    def replay(self, rows: Rows, inputs: Inputs) -> Tensor:
-        return self.gated(rows, inputs[0], 1 - self.alpha).add_(inputs[0], alpha=self.alpha)
+    def replay(self, part: Part, inputs: Inputs) -> Tensor:
+        return self.gated(part, inputs[0], 1 - self.alpha).add_(inputs[0], alpha=self.alpha)
 
-    def backward(self, rows: Rows, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
-        return (self.replay(rows, [grad]),)
+    def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
+        return (self.replay(part, [grad]),)
 
 
+@named("prelu")
 @dataclass
 class PRelu(Gate):
+    plain_keeps = "input"
+
+    def plain(self, inputs: Inputs) -> Tensor:
+        x, slope = inputs
+        per_channel = slope.dim() >= x.dim() - 1 and slope.numel() == x.shape[1] == slope.shape[1 - x.dim()]
+        return F.prelu(x, slope.flatten()) if per_channel or slope.numel() == 1 else torch.where(x > 0, x, x * slope)
+
     def reads(self, needs: Sequence[bool]) -> Sequence[int]:
         return (0, 1) if needs[1] else (1,)
 
@@ -93,20 +113,26 @@ class PRelu(Gate):
         x, slope = inputs
         return torch.where(x > 0, x, x * slope.to(x.dtype))
 
-    def replay(self, rows: Rows, inputs: Inputs) -> Tensor:
+    def replay(self, part: Part, inputs: Inputs) -> Tensor:
         x, slope = inputs
-        passed = self.gated(rows, x)
+        passed = self.gated(part, x)
         return passed.addcmul_(x - passed, slope.to(x.dtype))
 
-    def backward(self, rows: Rows, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
+    def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
         x, slope = inputs
-        return self.replay(rows, [grad, slope]), (grad - self.gated(rows, grad)) * x if needs[1] else None
+        return self.replay(part, [grad, slope]), (grad - self.gated(part, grad)) * x if needs[1] else None
 
 
+@named("clip")
 @dataclass
 class Clip(Gate):
     low: float
     high: float
+
+    plain_keeps = "input"
+
+    def plain(self, inputs: Inputs) -> Tensor:
+        return F.hardtanh(inputs[0], self.low, self.high)
 
     def passes(self, x: Tensor) -> Tensor:
         return (x > self.low) & (x < self.high)
@@ -114,12 +140,13 @@ class Clip(Gate):
     def compute(self, inputs: Inputs) -> Tensor:
         return inputs[0].clamp(self.low, self.high)
 
-    def replay(self, rows: Rows, inputs: Inputs) -> Tensor:
+    def replay(self, part: Part, inputs: Inputs) -> Tensor:
         x = inputs[0]
         limit = torch.where(x - self.low <= self.high - x, x.new_full((), self.low), x.new_full((), self.high))
-        return torch.where(self.mask(rows), x, limit)
+        return torch.where(self.mask(part), x, limit)
 
 
+@named("dropout")
 @dataclass
 class Dropout(Gate):
     ratio: float
@@ -135,51 +162,60 @@ class Dropout(Gate):
     def mask_bits(self) -> int:
         return int(self.ratio > 0)
 
-    def begin(self, inputs: Inputs, slices: Sequence[Rows]) -> None:
+    def plain(self, inputs: Inputs) -> Tensor:
+        return F.dropout(inputs[0], self.ratio, self.training)
+
+    def plain_mask_bytes(self, device: str) -> int:
+        return 4 if device == "cpu" else 1
+
+    def begin(self, inputs: Inputs, parts: Sequence[Part]) -> None:
         if not self.active:
             return
         x = inputs[0]
         self.scale = 1 / (1 - self.ratio) if self.ratio < 1 else 0.0
         if x.is_cuda:
-            mask = torch.native_dropout(x, self.ratio, True)[1]
+            mask = torch.native_dropout(x.contiguous(), self.ratio, True)[1]
         else:
             mask = torch.empty(x.shape, dtype=torch.bool, device=x.device).bernoulli_(1 - self.ratio)
-        self.masks.items = {rows: codec.pack_mask(take(mask, rows)) for rows in slices}
+        self.masks.items = {part: codec.pack_mask(take(mask, part)) for part in parts}
 
-    def forward(self, rows: Rows, inputs: Inputs) -> Tensor:
-        return self.replay(rows, inputs)
+    def forward(self, part: Part, inputs: Inputs) -> Tensor:
+        return self.replay(part, inputs)
 
-    def replay(self, rows: Rows, inputs: Inputs) -> Tensor:
-        return self.gated(rows, inputs[0], self.scale) if self.active else inputs[0]
+    def replay(self, part: Part, inputs: Inputs) -> Tensor:
+        return self.gated(part, inputs[0], self.scale) if self.active else inputs[0]
 
-    def trace(self, rows: Rows, inputs: Inputs) -> Tensor:
-        return inputs[0] * self.mask(rows) * self.scale if self.active else inputs[0]
+    def trace(self, part: Part, inputs: Inputs) -> Tensor:
+        return inputs[0] * self.mask(part) * self.scale if self.active else inputs[0]
 
-    def backward(self, rows: Rows, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
-        return (self.replay(rows, [grad]),)
+    def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
+        return (self.replay(part, [grad]),)
 
 
+@named("drop_path")
 @dataclass
-class DropPath(Kernel):
+class DropPath(Pointwise):
     """Stochastic depth: one draw per sample."""
 
     ratio: float
     rescale: int
 
-    def begin(self, inputs: Inputs, slices: Sequence[Rows]) -> None:
-        self.rows = slices[-1][1]
+    def plain(self, inputs: Inputs) -> Tensor:
+        return operators.DropPath(inputs[0], ratio=self.ratio, rescale=self.rescale, training=self.training)
+
+    def begin(self, inputs: Inputs, parts: Sequence[Part]) -> None:
         self.factors: Tensor | None = None
 
-    def forward(self, rows: Rows, inputs: Inputs) -> Tensor:
+    def forward(self, part: Part, inputs: Inputs) -> Tensor:
         x = inputs[0]
         if self.training and self.ratio > 0 and self.factors is None:
-            self.factors = x.new_empty((self.rows, *[1] * (x.dim() - 1))).bernoulli_(1 - self.ratio)
+            self.factors = x.new_empty((self.shapes[0][0], *[1] * (x.dim() - 1))).bernoulli_(1 - self.ratio)
             if self.rescale and self.ratio < 1:
                 self.factors /= 1 - self.ratio
-        return self.replay(rows, inputs)
+        return self.replay(part, inputs)
 
-    def replay(self, rows: Rows, inputs: Inputs) -> Tensor:
-        return inputs[0] if self.factors is None else inputs[0] * take(self.factors, rows)
+    def replay(self, part: Part, inputs: Inputs) -> Tensor:
+        return inputs[0] if self.factors is None else inputs[0] * take(self.factors, Part(part.rows))
 
-    def backward(self, rows: Rows, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
-        return (self.replay(rows, [grad]),)
+    def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
+        return (self.replay(part, [grad]),)

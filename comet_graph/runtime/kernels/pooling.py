@@ -1,4 +1,4 @@
-"""Pooling, means and resizing."""
+"""Pooling."""
 
 import math
 from collections.abc import Sequence
@@ -10,10 +10,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from comet_graph import codec
-from comet_graph.runtime.kernels.base import Gradients, Inputs, Kernel, channels_last, torch_padding
-from comet_graph.runtime.regions.slices import Chunks, Rows
+from comet_graph.runtime.kernels.base import (
+    Axes,
+    Gradients,
+    Inputs,
+    Kernel,
+    Shape,
+    channels_last,
+    named,
+    torch_padding,
+)
+from comet_graph.runtime.kernels.windows import Cropped, Window, linear_backward
+from comet_graph.runtime.regions.slices import WHOLE, Chunks, Part, Span, shape_of, take
 
 
+@named("max_pool")
 @dataclass
 class MaxPool(Kernel):
     """Keeps each maximum's place in its window, in a few bits."""
@@ -24,12 +35,14 @@ class MaxPool(Kernel):
     dilation: list[int]
     ceil_mode: int
 
+    plain_keeps = "input"
+
     def __post_init__(self) -> None:
         self.rank = len(self.kernel)
-        begins, ends = list(self.padding[: self.rank]), list(self.padding[self.rank :])
-        native = begins == ends and all(2 * pad <= size for pad, size in zip(begins, self.kernel, strict=True))
-        self.inner_padding = begins if native else [0] * self.rank
-        self.outer_padding = [] if native else torch_padding(self.padding)
+        self.windows = Window.each(self.kernel, self.stride, self.padding, self.dilation)
+        self.native = all(
+            w.before == w.after and 2 * w.before <= k for w, k in zip(self.windows, self.kernel, strict=True)
+        )
         self.offsets: Chunks[codec.PackedBits] = Chunks()
 
     def mask_bits(self) -> int:
@@ -38,54 +51,94 @@ class MaxPool(Kernel):
     def mask_bytes(self) -> int:
         return sum(bits.nbytes for bits in self.offsets.items.values())
 
-    def forward(self, rows: Rows, inputs: Inputs) -> Tensor:
-        x = self._pad(inputs[0])
-        y, indices = self._pool(x, inputs[0].shape[2:])
+    def plain(self, inputs: Inputs) -> Tensor:
+        x, (inner, outer) = inputs[0], self._paddings(WHOLE)
+        return self._pool(F.pad(x, outer, value=-math.inf) if outer else x, inner, self.output_shape([x.shape])[2:])[0]
+
+    def plain_mask_bytes(self, device: str) -> int:
+        return 8
+
+    def output_shape(self, shapes: Sequence[Shape]) -> Shape:
+        x = shapes[0]
+        return (*x[:2], *(w.count(n, self.ceil_mode) for w, n in zip(self.windows, x[2:], strict=True)))
+
+    def cut_axes(self, axis: int, shapes: Sequence[Shape], output: Shape) -> Axes:
+        return [2] if axis == 2 and self.windows[0].always_touches else None
+
+    def reach(self, part: Part, shapes: Sequence[Shape]) -> Span:
+        return self.windows[0].reach(part.span, shapes[0][2])[0]
+
+    def forward(self, part: Part, inputs: Inputs) -> Tensor:
+        x, inner = self._pad(part, inputs[0]), self._paddings(part)[0]
+        y, indices = self._pool(x, inner, shape_of(part, self.output_shape(self.shapes))[2:])
         if self.has_backward:
-            geometry = (x.shape[2:], self.kernel, self.stride, self.inner_padding, self.dilation)
-            self.window = codec.Window(*map(tuple, geometry))
-            self.offsets.items[rows] = codec.pack_offsets(indices, self.window)
+            window = codec.Window(*map(tuple, (x.shape[2:], self.kernel, self.stride, inner, self.dilation)))
+            self.offsets.items[part] = codec.pack_offsets(indices, window)
         return y
 
-    def replay(self, rows: Rows, inputs: Inputs) -> Tensor:
+    def replay(self, part: Part, inputs: Inputs) -> Tensor:
         # The maximum of lossy values would be biased upwards; the recorded winner isn't.
-        x, indices = self._pad(inputs[0]), self._indices(rows)
+        x, indices = self._pad(part, inputs[0]), self._indices(part)
         if self.rank == 1:  # sequences stay channels-first
             return x.gather(2, indices)
         picked = _pixels(x).gather(1, _pixels(indices))
         return picked.unflatten(1, indices.shape[2:]).movedim(-1, 1)
 
-    def backward(self, rows: Rows, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
-        size = self.window.input_size
-        if self.rank > 1 and not self.outer_padding:  # unlike a scatter, this is repeatable on a GPU
-            layout = channels_last(grad)
+    def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
+        (inner, outer), indices = self._paddings(part), self._indices(part)
+        size = [n + sum(outer[::-1][2 * axis : 2 * axis + 2]) for axis, n in enumerate(inputs[0].shape[2:])]
+        if self.rank > 1 and self.native:  # unlike a scatter, this is repeatable on a GPU
             backward = getattr(torch.ops.aten, f"max_pool{self.rank}d_with_indices_backward")
-            geometry = (self.kernel, self.stride, self.inner_padding, self.dilation, bool(self.ceil_mode))
-            x = torch.empty_like(inputs[0], memory_format=layout)  # only its shape and layout are read
-            return (backward(grad, x, *geometry, self._indices(rows)),)
-        if self.rank == 1:
-            dx = grad.new_zeros((*grad.shape[:2], *size)).scatter_add_(2, self._indices(rows), grad)
+            geometry = (self.kernel, self.stride, inner, self.dilation, bool(self.ceil_mode))
+            # Only its shape and layout are read.
+            x = torch.empty(
+                (*grad.shape[:2], *size), dtype=grad.dtype, device=grad.device, memory_format=channels_last(grad)
+            )
+            dx = backward(grad, x, *geometry, indices)
+        elif self.rank == 1:
+            dx = grad.new_zeros((*grad.shape[:2], *size)).scatter_add_(2, indices, grad)
         else:
             dx = grad.new_zeros((grad.shape[0], math.prod(size), grad.shape[1]))
-            dx = dx.scatter_add_(1, _pixels(self._indices(rows)), _pixels(grad)).unflatten(1, size).movedim(-1, 1)
-        return (F.pad(dx, [-amount for amount in self.outer_padding]) if self.outer_padding else dx,)
+            dx = dx.scatter_add_(1, _pixels(indices), _pixels(grad)).unflatten(1, size).movedim(-1, 1)
+        return (F.pad(dx, [-amount for amount in outer]) if outer else dx,)
 
-    def _pad(self, x: Tensor) -> Tensor:
-        x = F.pad(x, self.outer_padding, value=-math.inf) if self.outer_padding else x
+    def _paddings(self, part: Part) -> tuple[list[int], list[int]]:
+        """The padding that torch's pooling applies, and the one that goes before it, in `F.pad`'s order."""
+        inner = list(self.padding[: self.rank]) if self.native else [0] * self.rank
+        outer = [0] * 2 * self.rank if self.native else list(self.padding)
+        if part.axis is not None:
+            inner[0], (outer[0], outer[self.rank]) = 0, self.windows[0].reach(part.span, self.shapes[0][2])[1]
+        return inner, torch_padding(outer) if any(outer) else []
+
+    def _pad(self, part: Part, x: Tensor) -> Tensor:
+        outer = self._paddings(part)[1]
+        x = F.pad(x, outer, value=-math.inf) if outer else x
         return x.contiguous(memory_format=channels_last(x))
 
-    def _pool(self, x: Tensor, unpadded: Sequence[int]) -> tuple[Tensor, Tensor]:
+    def _pool(self, x: Tensor, padding: list[int], size: Sequence[int]) -> tuple[Tensor, Tensor]:
         pool = (F.max_pool1d_with_indices, F.max_pool2d_with_indices, F.max_pool3d_with_indices)[self.rank - 1]
-        y, indices = pool(x, self.kernel, self.stride, self.inner_padding, self.dilation, bool(self.ceil_mode))
-        if self.outer_padding and self.ceil_mode:
+        y, indices = pool(x, self.kernel, self.stride, padding, self.dilation, bool(self.ceil_mode))
+        if self.ceil_mode and not self.native:
             # Rounding up never starts a window in the end padding, which torch can't see here.
-            for axis, (size, begin, stride) in enumerate(zip(unpadded, self.padding, self.stride, strict=False), 2):
-                count = y.shape[axis] - ((y.shape[axis] - 1) * stride >= size + begin)
+            for axis, count in enumerate(size, 2):
                 y, indices = y.narrow(axis, 0, count), indices.narrow(axis, 0, count)
         return y, indices
 
-    def _indices(self, rows: Rows) -> Tensor:
-        return self.offsets.gather(rows, lambda bits, part: codec.unpack_offsets(bits, self.window, part))
+    def _indices(self, part: Part) -> Tensor:
+        """Places in the padded input of `part`."""
+
+        def read(bits: codec.PackedBits, held: Part, wanted: Part) -> Tensor:
+            assert bits.window is not None
+            indices = take(codec.unpack_offsets(bits, bits.window, wanted.rows), wanted._replace(rows=None))
+            distance = self._first_row(held) - self._first_row(part)
+            return indices + distance * math.prod(bits.window.input_size[1:]) if distance else indices
+
+        return self.offsets.gather(part, read)
+
+    def _first_row(self, part: Part) -> int:
+        """Where the padded input of `part` begins in the whole, unpadded one."""
+        window = self.windows[0]
+        return 0 if part.axis is None and self.native else part.span[0] * window.stride - window.before
 
 
 def _pixels(tensor: Tensor) -> Tensor:
@@ -93,52 +146,46 @@ def _pixels(tensor: Tensor) -> Tensor:
     return tensor.movedim(1, -1).flatten(1, -2)
 
 
-class Resampling(Kernel):
-    """A linear map with no weights, so autograd finds its gradient from an input of zeros."""
-
-    def backward(self, rows: Rows, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
-        zeros = torch.zeros_like(inputs[0], memory_format=channels_last(inputs[0]))
-        return super().backward(rows, grad, [zeros], output, needs)
-
-
+@named("avg_pool")
 @dataclass
-class AvgPool(Resampling):
+class AvgPool(Cropped):
     kernel: list[int]
     stride: list[int]
     padding: list[int]
     ceil_mode: int
     count_include_pad: int
 
+    plain_keeps = "input"
+
+    def __post_init__(self) -> None:
+        self.windows = Window.each(self.kernel, self.stride, self.padding, [1] * len(self.kernel))
+
+    def output_shape(self, shapes: Sequence[Shape]) -> Shape:
+        x = shapes[0]
+        return (*x[:2], *(w.count(n, self.ceil_mode) for w, n in zip(self.windows, x[2:], strict=True)))
+
+    def cut_axes(self, axis: int, shapes: Sequence[Shape], output: Shape) -> Axes:
+        return [2] if axis == 2 else None
+
+    def reach(self, part: Part, shapes: Sequence[Shape]) -> Span:
+        window = self.windows[0]
+        start, stop = window.reach(part.span, shapes[0][2])[0]
+        start = max(min(start, stop - window.span), 0)  # torch's 3-D pooling refuses less than a window
+        return start - start % window.stride, min(max(stop, window.span), shapes[0][2])
+
+    def first_output(self, first_input: int) -> int:
+        return first_input // self.stride[0]
+
     def compute(self, inputs: Inputs) -> Tensor:
         x, rank = inputs[0], len(self.kernel)
-        pool = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[rank - 1]
         wide = x.float() if rank == 3 and x.element_size() < 4 else x  # the CPU has no narrow 3-D kernel
+        if rank == 2 and any(self.padding) and not x.is_cpu:
+            wide = wide.contiguous()  # CUDA's channels-last backward omits the padding's offset in torch 2.11
+        pool = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[rank - 1]
         y = pool(
             wide, self.kernel, self.stride, self.padding[:rank], bool(self.ceil_mode), bool(self.count_include_pad)
         )
         return y.to(x.dtype)
 
-
-@dataclass
-class Resize(Resampling):
-    scales: Sequence[float]
-    mode: str
-    align_corners: int
-
-    def compute(self, inputs: Inputs) -> Tensor:
-        corners = None if self.mode.startswith("nearest") else bool(self.align_corners)
-        return F.interpolate(inputs[0], scale_factor=tuple(self.scales), mode=self.mode, align_corners=corners)
-
-
-@dataclass
-class Mean(Kernel):
-    axes: Sequence[int]
-    keepdims: int
-
-    def compute(self, inputs: Inputs) -> Tensor:
-        return inputs[0].mean(tuple(self.axes), bool(self.keepdims))
-
-    def backward(self, rows: Rows, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
-        shape = inputs[0].shape
-        kept = [1 if axis in self.axes else size for axis, size in enumerate(shape)]
-        return ((grad.reshape(kept) / math.prod(shape[axis] for axis in self.axes)).expand(shape),)
+    def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
+        return linear_backward(self, part, grad, inputs)

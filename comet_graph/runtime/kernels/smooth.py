@@ -1,5 +1,6 @@
 """Activations and per-sample normalisations whose derivative depends on the values themselves."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,53 +9,71 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from comet_graph.runtime.kernels.base import Gradients, Inputs, Kernel, channels_last, padded
-from comet_graph.runtime.regions.slices import Rows
+from comet_graph.runtime.kernels.base import (
+    Gradients,
+    Inputs,
+    Pointwise,
+    channels_last,
+    named,
+    padded,
+)
+from comet_graph.runtime.regions.slices import Part
 
 
-class Smooth(Kernel):
+class Smooth(Pointwise):
     smooth = True
 
     def reads(self, needs: Sequence[bool]) -> Sequence[int]:
         return range(len(needs))
 
 
+@named("sigmoid")
 class Sigmoid(Smooth):
+    plain_keeps = "output"
+
     def compute(self, inputs: Inputs) -> Tensor:
         return torch.sigmoid(inputs[0])
 
 
+@named("tanh")
 class Tanh(Smooth):
+    plain_keeps = "output"
+
     def compute(self, inputs: Inputs) -> Tensor:
         return torch.tanh(inputs[0])
 
 
+@named("softplus")
 class Softplus(Smooth):
     def compute(self, inputs: Inputs) -> Tensor:
         return F.softplus(inputs[0])
 
 
+@named("mish")
 class Mish(Smooth):
     def compute(self, inputs: Inputs) -> Tensor:
         return F.mish(inputs[0])
 
 
+@named("silu")
 class Silu(Smooth):
     def compute(self, inputs: Inputs) -> Tensor:
         return F.silu(inputs[0])
 
-    def backward(self, rows: Rows, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
+    def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
         return (torch.ops.aten.silu_backward(grad, inputs[0]),)
 
 
+@named("hardswish")
 class HardSwish(Smooth):
     def compute(self, inputs: Inputs) -> Tensor:
         return F.hardswish(inputs[0])
 
-    def backward(self, rows: Rows, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
+    def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
         return (torch.ops.aten.hardswish_backward(grad, inputs[0]),)
 
 
+@named("gelu")
 @dataclass
 class Gelu(Smooth):
     approximate: str
@@ -62,19 +81,25 @@ class Gelu(Smooth):
     def compute(self, inputs: Inputs) -> Tensor:
         return F.gelu(inputs[0], approximate=self.approximate)
 
-    def backward(self, rows: Rows, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
+    def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
         return (torch.ops.aten.gelu_backward(grad, inputs[0], approximate=self.approximate),)
 
 
+@named("hardsigmoid")
 @dataclass
 class HardSigmoid(Smooth):
     alpha: float
     beta: float
 
+    def plain(self, inputs: Inputs) -> Tensor:
+        is_torchs = math.isclose(self.alpha, 1 / 6, rel_tol=1e-6) and self.beta == 0.5
+        return F.hardsigmoid(inputs[0]) if is_torchs else self.compute(inputs)
+
     def compute(self, inputs: Inputs) -> Tensor:
         return F.hardtanh(inputs[0] * self.alpha + self.beta, 0.0, 1.0)
 
 
+@named("elu")
 @dataclass
 class Elu(Smooth):
     alpha: float
@@ -83,12 +108,16 @@ class Elu(Smooth):
         return F.elu(inputs[0], self.alpha)
 
 
+@named("lrn")
 @dataclass
 class LocalResponseNorm(Smooth):
     size: int
     alpha: float
     beta: float
     k: float
+
+    def coupled(self, rank: int) -> Sequence[int]:
+        return (1,)
 
     def compute(self, inputs: Inputs) -> Tensor:
         x = inputs[0]
@@ -101,30 +130,47 @@ class Norm(Smooth):
     precision = "full"
 
 
+@named("layer_norm")
 @dataclass
 class LayerNorm(Norm):
     dims: int
     eps: float
+
+    def coupled(self, rank: int) -> Sequence[int]:
+        return range(rank - self.dims, rank)
 
     def compute(self, inputs: Inputs) -> Tensor:
         x, weight, bias = padded(inputs, 3)
         return F.layer_norm(x, x.shape[-self.dims :], weight, bias, self.eps)
 
 
+@named("rms_norm")
 @dataclass
 class RmsNorm(Norm):
     dims: int
     eps: float
+
+    def coupled(self, rank: int) -> Sequence[int]:
+        return range(rank - self.dims, rank)
 
     def compute(self, inputs: Inputs) -> Tensor:
         x, weight = padded(inputs, 2)
         return F.rms_norm(x, x.shape[-self.dims :], weight, self.eps)
 
 
+@named("group_norm")
 @dataclass
 class GroupNorm(Norm):
     groups: int
     eps: float
+
+    def coupled(self, rank: int) -> Sequence[int]:
+        return range(1, rank)
+
+    def plain(self, inputs: Inputs) -> Tensor:
+        x, weight, bias = padded(inputs, 3)
+        weight = torch.ones_like(bias) if weight is None and bias is not None else weight
+        return torch.group_norm(x, self.groups, weight, bias, self.eps)
 
     def compute(self, inputs: Inputs) -> Tensor:
         x, weight, bias = padded(inputs, 3)
@@ -140,8 +186,9 @@ class GroupNorm(Norm):
         return torch.group_norm(x, self.groups, weight, bias, self.eps)
 
 
+@named("softmax")
 @dataclass
-class Softmax(Kernel):
+class Softmax(Pointwise):
     """Reads its output, which is bounded, since masked inputs can be huge."""
 
     axis: int
@@ -149,9 +196,13 @@ class Softmax(Kernel):
     smooth = True
     reads_output = True
     precision = "full"
+    plain_keeps = "output"
+
+    def coupled(self, rank: int) -> Sequence[int]:
+        return (self.axis,)
 
     def compute(self, inputs: Inputs) -> Tensor:
         return torch.softmax(inputs[0], self.axis)
 
-    def backward(self, rows: Rows, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
+    def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
         return (torch.ops.aten._softmax_backward_data(grad, output, self.axis, output.dtype),)

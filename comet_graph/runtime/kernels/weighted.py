@@ -10,16 +10,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from comet_graph.runtime.kernels.base import (
+    Axes,
     Gradients,
     Inputs,
     Kernel,
+    Shape,
     channels_last,
     energy,
+    first_only,
+    named,
     other_than_channels,
     padded,
     torch_padding,
 )
-from comet_graph.runtime.regions.slices import Rows
+from comet_graph.runtime.kernels.windows import Cropped, Window
+from comet_graph.runtime.regions.slices import Part, Span
 
 _HAS_WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _LEAST_ROWS, _LEAST_FEATURES = 256, 16
@@ -43,6 +48,7 @@ class Weighted(Kernel):
         raise NotImplementedError
 
 
+@named("conv")
 @dataclass
 class Conv(Weighted):
     stride: Sequence[int]
@@ -50,6 +56,8 @@ class Conv(Weighted):
     dilation: Sequence[int]
     groups: int
     output_padding: Sequence[int] | None = None  # given for a transposed convolution only
+
+    plain_keeps = "input"
 
     def __post_init__(self) -> None:
         rank = len(self.stride)
@@ -59,6 +67,39 @@ class Conv(Weighted):
         self.geometry = (
             self.stride, even, self.dilation, self.transposed, self.output_padding or [0] * rank, self.groups
         )  # fmt: skip
+
+    def windows(self, shapes: Sequence[Shape]) -> list[Window]:
+        return Window.each(shapes[1][2:], self.stride, self.padding, self.dilation)
+
+    def output_shape(self, shapes: Sequence[Shape]) -> Shape:
+        x, weight = shapes[:2]
+        return (x[0], weight[0], *(w.count(n) for w, n in zip(self.windows(shapes), x[2:], strict=True)))
+
+    def cut_axes(self, axis: int, shapes: Sequence[Shape], output: Shape) -> Axes:
+        return first_only(2, shapes) if axis == 2 and self.windows(shapes)[0].always_touches else None
+
+    def reach(self, part: Part, shapes: Sequence[Shape]) -> Span:
+        return self.windows(shapes)[0].reach(part.span, shapes[0][2])[0]
+
+    def plain(self, inputs: Inputs) -> Tensor:
+        x, weight, bias = padded(inputs, 3)
+        stride, padding, dilation, _, extra, groups = self.geometry
+        if self.transposed:
+            function = getattr(F, f"conv_transpose{len(stride)}d")
+            return function(x, weight, bias, stride, padding, extra, groups, dilation)
+        return getattr(F, f"conv{len(stride)}d")(self._pad(x), weight, bias, stride, padding, dilation, groups)
+
+    def on(self, part: Part) -> "Conv":
+        """This convolution for a tile, which is padded only at the true borders."""
+        if part.axis is None:
+            return self
+        before, after = self.windows(self.shapes)[0].reach(part.span, self.shapes[0][2])[1]
+        padding = list(self.padding)
+        padding[0], padding[len(self.stride)] = before, after
+        return Conv(self.stride, padding, self.dilation, self.groups)
+
+    def replay(self, part: Part, inputs: Inputs) -> Tensor:
+        return self.on(part).compute(inputs)
 
     def arrange(self, position: int, tensor: Tensor) -> Tensor:
         layout = channels_last(tensor)
@@ -74,7 +115,10 @@ class Conv(Weighted):
             return torch.mkldnn_convolution(x, weight, bias, self.geometry[1], self.stride, self.dilation, self.groups)
         return torch.convolution(x, weight, bias, *self.geometry)
 
-    def backward(self, rows: Rows, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
+    def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
+        return self.on(part).gradients(grad, inputs, needs)
+
+    def gradients(self, grad: Tensor, inputs: Inputs, needs: Sequence[bool]) -> Gradients:
         x, weight, bias = padded(inputs, 3)
         wanted = [bool(need) for need in padded(needs, 3)]
         bias_shape = None if bias is None else bias.shape
@@ -110,15 +154,56 @@ class Conv(Weighted):
         return F.pad(x, self.uneven) if any(self.uneven) else x
 
 
+@named("conv_transpose")
+class ConvTranspose(Cropped, Conv):
+    def output_shape(self, shapes: Sequence[Shape]) -> Shape:
+        x, weight = shapes[:2]
+        sizes = zip(self.windows(shapes), x[2:], self.output_padding or (), strict=True)
+        return (
+            x[0],
+            weight[1] * self.groups,
+            *((n - 1) * w.stride + w.span - w.before - w.after + more for w, n, more in sizes),
+        )
+
+    def cut_axes(self, axis: int, shapes: Sequence[Shape], output: Shape) -> Axes:
+        return first_only(2, shapes) if axis == 2 else None
+
+    def reach(self, part: Part, shapes: Sequence[Shape]) -> Span:
+        window, (start, stop), length = self.windows(shapes)[0], part.span, shapes[0][2]
+        first = min(-((window.span - 1 - window.before - start) // window.stride), start // window.stride, length - 1)
+        # Far enough for every contribution, and for the cropped output to cover the stretch.
+        last = max(
+            (stop - 1 + window.before) // window.stride, -((window.span - 2 * window.before - stop) // window.stride)
+        )
+        return max(first, 0), min(max(last, first) + 1, length)
+
+    def first_output(self, first_input: int) -> int:
+        return first_input * self.stride[0]
+
+    def on(self, part: Part) -> "Conv":
+        return self
+
+
+@named("linear")
 @dataclass
 class Linear(Weighted):
     transposed: int  # the weight is [in, out]
+
+    def output_shape(self, shapes: Sequence[Shape]) -> Shape:
+        return (*shapes[0][:-1], shapes[1][1 if self.transposed else 0])
+
+    def cut_axes(self, axis: int, shapes: Sequence[Shape], output: Shape) -> Axes:
+        return first_only(axis, shapes) if axis < len(output) - 1 else None
+
+    def plain(self, inputs: Inputs) -> Tensor:
+        x, weight, bias = padded(inputs, 3)
+        return F.linear(x, weight.t() if self.transposed else weight, bias)
 
     def compute(self, inputs: Inputs) -> Tensor:
         x, weight, bias = padded(inputs, 3)
         return _linear(x, weight.t() if self.transposed else weight, bias)
 
-    def backward(self, rows: Rows, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
+    def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
         x, weight = inputs[:2]
         flat = grad.flatten(0, -2)
         dx = dw = None

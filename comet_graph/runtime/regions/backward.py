@@ -1,4 +1,4 @@
-"""A region's backward pass, a slice at a time."""
+"""A region's backward pass, a tile at a time."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,30 +6,41 @@ import torch
 from torch import Tensor
 
 from comet_graph.runtime.bounds.probe import Probe, StepBackward
-from comet_graph.runtime.kernels.base import Gradients, per_channel
-from comet_graph.runtime.kernels.batch_norm import BatchNorm, scales_quickly
+from comet_graph.runtime.kernels.base import Gradients, channels_last, per_channel
+from comet_graph.runtime.kernels.norms import LiveNorm, scales_quickly
+from comet_graph.runtime.kernels.weighted import Weighted
+from comet_graph.runtime.regions.assembly import Collector, Pieces
 from comet_graph.runtime.regions.forward import Run
 from comet_graph.runtime.regions.runner import StepRunner
-from comet_graph.runtime.regions.slices import Collector, Rows, address, take
+from comet_graph.runtime.regions.slices import WHOLE, Part, address, empty_like, shape_of, take
+from comet_graph.runtime.regions.tiling import Action, Tile
 from comet_graph.runtime.storage.sources import Reader
 
 
 class Backward:
-    def __init__(self, run: Run, probe: Probe | None) -> None:
+    def __init__(self, run: Run, probe: Probe | None, needs: Sequence[Sequence[bool]] | None = None) -> None:
+        """`needs` says by step which inputs get a gradient, if not all that the schedule says."""
         self.run = run
         self.probe = probe
+        self.needs = run.schedule.needs if needs is None else needs
         self.shared_grads: dict[str, Tensor] = {}
-        self.norm_sums: dict[StepRunner, Tensor] = {}  # per BatchNorm, its weight's and bias's gradients, stacked
+        self.grads: dict[str, Tensor] = {}  # of values that aren't cut inside a sample, for the rows at hand
+        self.pieces = {name: Pieces(axis) for name, axis in run.tiling.axes.items()}  # of those that are
+        self.reached: dict[str, tuple[torch.dtype, torch.device]] = {}  # the values that get any gradient
+        # Per norm and set of statistics: the gradients of its weight and its bias, stacked.
+        self.norm_sums: dict[StepRunner, dict[int, Tensor]] = {}
+        self.corrections: dict[StepRunner, Sequence[tuple[Tensor, Tensor]]] = {}  # of the norms inside the region
         self.deferred: dict[StepRunner, bool] = {}
-        self.borrowed: set[int] = set()  # addresses of the incoming gradients
+        self.incoming_memory: set[int] = set()
 
     def gradients(self, incoming: Mapping[str, Tensor]) -> dict[str, Tensor]:
         run, region = self.run, self.run.region
-        donors = [grad for name, grad in incoming.items() if name in region.private]
-        collector = Collector(run.rows, donors, incoming.values())
-        self.borrowed = {address(grad) for grad in incoming.values()}
-        for rows in run.slices:
-            collector.add(rows, self._slice(rows, incoming))
+        self.incoming_memory = {address(grad) for grad in incoming.values()}
+        if run.schedule.needs_for_sums is not None:
+            self._find_inner_corrections(incoming)
+        donors = {name: grad for name, grad in incoming.items() if name in region.private}
+        collector = Collector(run.tiling, donors, list(incoming.values()))
+        self._sweep(incoming, collector)
         results = collector.results | {name: collector.own(grad) for name, grad in self.shared_grads.items()}
         for call, sums in self.norm_sums.items():
             self._correct(call, sums, results)
@@ -38,81 +49,150 @@ class Backward:
             self.probe.see_weights({name: results[name] for name in region.shared if name in results})
         return results
 
-    def _slice(self, rows: Rows, incoming: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        run = self.run
-        grads = {name: grad if run.ragged else take(grad, rows) for name, grad in incoming.items()}
-        reader = Reader(rows)
-        for index in reversed(range(len(run.calls))):
-            name = run.calls[index].step.output
-            if name in grads:
-                self._step(index, reader, grads.pop(name), grads)
+    def _find_inner_corrections(self, incoming: Mapping[str, Tensor]) -> None:
+        """A norm whose input is never whole can't be corrected afterwards, so a first sweep finds its sums."""
+        first = Backward(self.run, None, self.run.schedule.needs_for_sums)
+        first._sweep(incoming, None)
+        for call, sums in first.norm_sums.items():
+            assert isinstance(call.kernel, LiveNorm)
+            self.corrections[call] = call.kernel.corrections(sums)
+
+    def _sweep(self, incoming: Mapping[str, Tensor], collector: Collector | None) -> None:
+        if self.pieces:
+            self._find_reached(incoming)
+        for tile in reversed(self.run.tiling.tiles):
+            found = self._tile(tile, incoming)
+            if collector is not None:
+                collector.add(found, tile.unread_gradients)
+            del found
+
+    def _find_reached(self, incoming: Mapping[str, Tensor]) -> None:
+        like = next(iter(incoming.values()))
+        self.reached = {name: (grad.dtype, grad.device) for name, grad in incoming.items()}
+        for call, needs in zip(reversed(self.run.calls), reversed(self.needs), strict=True):
+            if call.step.output in self.reached:
+                inputs = zip(call.step.inputs, call.dtypes, needs, strict=True)
+                self.reached |= {str(name): (dtype, like.device) for name, dtype, need in inputs if need}
+
+    def _tile(self, tile: Tile, incoming: Mapping[str, Tensor]) -> dict[str, tuple[Part, Tensor]]:
+        run, reader = self.run, Reader()
+        for name, grad in incoming.items():
+            if name in tile.parts:
+                self._accumulate(name, tile.parts[name], take(grad, tile.parts[name]), is_fresh=False)
+        for action in reversed(tile.actions):
+            name = run.calls[action.index].step.output
+            self._step(action, reader, self._complete(name, action.part))
             if name in run.sources:
                 reader.cache.pop(run.sources[name], None)
-        return grads
+        parts = {name: tile.parts[name] for name in run.region.inputs if name in tile.parts}
+        return {name: (part, grad) for name, part in parts.items() if (grad := self._complete(name, part)) is not None}
 
-    def _step(self, index: int, reader: Reader, grad: Tensor, grads: dict[str, Tensor]) -> None:
-        run, rows = self.run, reader.rows
-        call, needs = run.calls[index], run.schedule.needs[index]
+    def _complete(self, name: str, part: Part) -> Tensor | None:
+        """The gradient of a part whose readers have all had their turn."""
+        grad = self.pieces[name].pop(part.span) if name in self.pieces else self.grads.pop(name, None)
+        if grad is None and name in self.pieces and name in self.reached:  # rows that nothing read, as under a stride
+            dtype, device = self.reached[name]
+            grad = torch.zeros(shape_of(part, self.run.tiling.shapes[name]), dtype=dtype, device=device)
+            grad = grad.contiguous(memory_format=channels_last(grad))
+        return grad
+
+    def _step(self, action: Action, reader: Reader, grad: Tensor | None) -> None:
+        run, part = self.run, action.part
+        call, needs = run.calls[action.index], self.needs[action.index]
+        if grad is None or not any(needs):
+            return
         step, kernel = call.step, call.kernel
-        read = {position: run.sources[str(step.inputs[position])] for position in run.schedule.reads[index]}
+        positions = run.schedule.reads[action.index]
+        if needs is not run.schedule.needs[action.index]:
+            positions = [position for position in positions if position in kernel.reads(needs)]
+        read = {position: run.sources[str(step.inputs[position])] for position in positions}
         inputs = [
-            call.prepare(position, reader.get(read[position])) if position in read
-            else call.placeholder(position, rows, grad)
-            for position in range(len(step.inputs))
+            call.prepare(position, reader.get(read[position], wanted)) if position in read
+            else call.placeholder(position, wanted, grad)
+            for position, wanted in enumerate(action.inputs)
         ]  # fmt: skip
         output_source = run.sources[step.output] if kernel.reads_output else None
-        output = None if output_source is None else reader.get(output_source)
-        corrected = isinstance(kernel, BatchNorm) and kernel.uses_batch and needs[0]
-        if corrected and self._defers_gain(call, grad):
-            results: Gradients = (grad, *kernel.backward(rows, grad, inputs, output, [False, True, True])[1:])
+        output = None if output_source is None else reader.get(output_source, part)
+        if isinstance(kernel, LiveNorm) and kernel.uses_batch and needs[0]:
+            results = self._through_norm(call, part, grad, inputs)
         else:
-            results = kernel.backward(rows, grad, inputs, output, needs)
+            results = kernel.backward(part, grad, inputs, output, needs)
         if self.probe is not None:
-            seen = StepBackward(call, reader, grad, inputs, output, needs, results, read, output_source)
-            self.probe.see(seen, closely=rows in (run.slices[0], run.slices[len(run.slices) // 2]))
-        if corrected:
-            self.norm_sums[call] = torch.stack(
-                [sums for sums in results[1:3] if sums is not None]
-            ) + self.norm_sums.get(call, 0)
+            seen = StepBackward(
+                call, part, action.inputs, reader, grad, inputs, output, needs, results, read, output_source
+            )
+            self.probe.see(seen, closely=action.is_probed)
+            if call in self.corrections and part == run.tiling.parts[step.output][0]:
+                self.probe.see_correction(call, read[0], self.corrections[call])
+        is_fresh = isinstance(kernel, Weighted)
         for position, result in enumerate(results[: len(needs)]):
             if needs[position] and result is not None:
-                self._accumulate(str(step.inputs[position]), call.fitted(position, rows, result), grads)
+                wanted = action.inputs[position]
+                self._accumulate(str(step.inputs[position]), wanted, call.fitted(position, wanted, result), is_fresh)
+
+    def _through_norm(self, call: StepRunner, part: Part, grad: Tensor, inputs: Sequence[Tensor]) -> Gradients:
+        norm = call.kernel
+        assert isinstance(norm, LiveNorm)
+        place, only_sums = norm.place(part), self.needs is not self.run.schedule.needs
+        later = only_sums or (call not in self.corrections and self._defers_gain(call, grad))
+        dx, *sums = norm.backward(part, grad, inputs, None, [not later, True, True])
+        if call in self.corrections:
+            assert dx is not None
+            scale, offset = (per_channel(vector, dx) for vector in self.corrections[call][place])
+            dx.add_(offset).addcmul_(inputs[0] - per_channel(norm.sets[place].mean, dx), scale)
+        else:
+            totals = self.norm_sums.setdefault(call, {})
+            totals[place] = torch.stack(sums).add_(totals[place]) if place in totals else torch.stack(sums)  # type: ignore[arg-type]
+        return () if only_sums else (grad if later else dx, *sums)
 
     def _defers_gain(self, call: StepRunner, grad: Tensor) -> bool:
-        """Whether BatchNorm's second pass applies its gain too, which spares the first a trip through memory."""
+        """Whether a norm's second pass applies its gain too, which spares the first a trip through memory."""
         if call not in self.deferred:
             steps, name = self.run.region.steps, call.step.inputs[0]
             alone = sum(step.inputs.count(name) for step in steps) == 1
             # A gradient that is passed on unchanged keeps its memory from being reused.
-            fresh = address(grad) not in self.borrowed
-            self.deferred[call] = len(self.run.slices) > 1 and alone and fresh and scales_quickly(grad)
+            fresh = address(grad) not in self.incoming_memory
+            self.deferred[call] = len(self.run.tiling.tiles) > 1 and alone and fresh and scales_quickly(grad)
         return self.deferred[call]
 
-    def _accumulate(self, name: str, grad: Tensor, grads: dict[str, Tensor]) -> None:
-        if name not in self.run.shared:
-            grads[name] = grads[name] + grad if name in grads else grad
-        elif len(self.run.slices) == 1:
-            self.shared_grads[name] = self.shared_grads[name] + grad if name in self.shared_grads else grad
-        elif name in self.shared_grads:
-            self.shared_grads[name].add_(grad)
-        else:  # summed over slices in at least float32; autograd casts it back
-            self.shared_grads[name] = grad.to(torch.promote_types(grad.dtype, torch.float32), copy=True)
+    def _accumulate(self, name: str, part: Part, grad: Tensor, is_fresh: bool) -> None:
+        tiling = self.run.tiling
+        if name in self.pieces:
+            self.pieces[name].items.append((part.span, grad, is_fresh))
+        elif name in tiling.shared and len(tiling.tiles) > 1:
+            self._add_over_tiles(self.shared_grads, name, part, grad, is_fresh)
+        elif tiling.axes:
+            self._add_over_tiles(self.grads, name, part, grad, is_fresh)
+        else:
+            sums = self.shared_grads if name in tiling.shared else self.grads
+            sums[name] = sums[name] + grad if name in sums else grad
 
-    def _correct(self, call: StepRunner, sums: Tensor, results: Mapping[str, Tensor]) -> None:
-        """BatchNorm's second pass: add the gradient that flows through the batch's statistics."""
+    def _add_over_tiles(self, sums: dict[str, Tensor], name: str, part: Part, grad: Tensor, is_fresh: bool) -> None:
+        """Weights are summed in at least float32, which autograd casts back."""
+        inside = Part(None, part.axis, part.span)
+        dtype = torch.promote_types(grad.dtype, torch.float32) if sums is self.shared_grads else grad.dtype
+        if name in sums:
+            take(sums[name], inside).add_(grad)
+        elif part.axis is None:
+            sums[name] = grad.to(dtype, copy=not is_fresh)
+        else:
+            sums[name] = empty_like(grad, shape_of(Part(part.rows), self.run.tiling.shapes[name]), dtype).zero_()
+            take(sums[name], inside).copy_(grad)
+
+    def _correct(self, call: StepRunner, sums: Mapping[int, Tensor], results: Mapping[str, Tensor]) -> None:
+        """A norm's second pass: add the gradient that flows through its statistics."""
         norm, name = call.kernel, str(call.step.inputs[0])
-        assert isinstance(norm, BatchNorm)
-        scale, offset = norm.correction(sums[0], sums[1])
-        source = self.run.sources[name]
-        for rows in reversed(self.run.slices):  # the last slices are still in cache, and the first are needed next
-            target = results[name] if self.run.ragged else take(results[name], rows)
-            through_statistics = source.affine(rows, norm.mean, scale, offset)
+        assert isinstance(norm, LiveNorm)
+        corrections, source = norm.corrections(sums), self.run.sources[name]
+        for part in self.run.tiling.parts[call.step.output]:
+            target, place = take(results[name], part), norm.place(part)
+            through_statistics = source.affine(part, norm.sets[place].mean, *corrections[place])
             if self.deferred[call]:
-                torch.addcmul(through_statistics, target, per_channel(norm.gain, target), out=target)
+                torch.addcmul(through_statistics, target, per_channel(norm.sets[place].gain, target), out=target)
             else:
                 target.add_(through_statistics)
         if self.probe is not None:
-            self.probe.see_correction(call, source, scale)
+            self.probe.see_correction(call, source, corrections)
 
 
 def traced_gradients(run: Run, tensors: Sequence[Tensor], incoming: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -122,7 +202,7 @@ def traced_gradients(run: Run, tensors: Sequence[Tensor], incoming: Mapping[str,
     values = dict(arguments)
     for call in run.calls:
         inputs = call.prepared([None if name is None else values[name] for name in call.step.inputs])
-        values[call.step.output] = call.kernel.trace((0, run.rows), inputs)
+        values[call.step.output] = call.kernel.trace(WHOLE, inputs)
     run.release_weights()
     wanted = [name for name in arguments if name in run.schedule.flows]
     found = torch.autograd.grad(

@@ -1,38 +1,42 @@
-"""A region's forward pass: exact, a slice at a time, saving what the schedule asks for."""
+"""A region's forward pass: exact, a tile at a time, saving what the schedule asks for."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from comet_graph.errors import CometError
-from comet_graph.runtime.kernels.batch_norm import BatchNorm
+from comet_graph.runtime.kernels.norms import LiveNorm
+from comet_graph.runtime.regions.assembly import Collector
 from comet_graph.runtime.regions.runner import StepRunner
 from comet_graph.runtime.regions.schedule import Schedule
-from comet_graph.runtime.regions.slices import Collector, Rows, address, rows_per_slice, split, take, tensor_bytes
-from comet_graph.runtime.spec import Region
+from comet_graph.runtime.regions.slices import Part, address, cut, joined, shifted, take
+from comet_graph.runtime.regions.tiling import Action, Tile, tiling_for
 from comet_graph.runtime.storage.sources import Derived, Kept, Normalised, NormOutput, Shared, Source, Stored
 
-if TYPE_CHECKING:
-    from comet_graph.runtime.regions.tape import Tape
+
+class Storage(Protocol):
+    """What a run needs from the forward pass that it belongs to."""
+
+    sources: dict[str, Source]  # what later regions may read without storing it again
+    pinned: set[int]  # addresses of memory that must not be overwritten
+
+    def open(self, name: str, norm: LiveNorm | None, exact: bool) -> Stored: ...
+
+    def encode(self, stored: Stored, part: Part, value: Tensor) -> None: ...
 
 
 class Run:
     """One forward pass through a region, and all that its backward needs."""
 
-    def __init__(self, tape: "Tape", schedule: Schedule, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, schedule: Schedule, tensors: Sequence[Tensor], autocast: torch.dtype | None) -> None:
         self.schedule = schedule
-        self.region = region = schedule.region
-        self.rows = tensors[0].shape[0]
-        # A dimension that only broadcasts at run time can't be sliced, so every argument is then seen whole.
-        self.ragged = any(x.shape[0] != self.rows for x in tensors[: len(region.inputs)])
-        self.shared = set(region.arguments if self.ragged else region.shared)
-        if self.ragged:
-            self.rows = max(x.shape[0] for x in tensors[: len(region.inputs)])
-        size = max(self.rows, 1) if self.ragged else _slice_size(region, tensors)
-        self.slices = split(self.rows, size)
-        whole = {*self.shared, *schedule.producers} if self.ragged else self.shared
-        self.calls = [StepRunner(step, schedule.new_kernel(step), whole, tape.autocast) for step in region.steps]
+        self.region = schedule.region
+        self.tiling = tiling_for(self.region, tensors)
+        self.shared = self.tiling.shared
+        by_sample = self.tiling.rows_per_slice == 1
+        self.calls = [StepRunner(g, schedule.new_kernel(g.step, by_sample), autocast) for g in self.tiling.steps]
         self.sources: dict[str, Source] = {}
         self.stored: dict[str, Stored] = {}  # the sources that this run writes
         self.earlier: Sequence[Stored] = ()  # what the region before reads, to prefetch
@@ -41,22 +45,18 @@ class Run:
     def leaves(self) -> list[Stored]:
         return list(dict.fromkeys(leaf for source in self.sources.values() for leaf in source.leaves))
 
-    def forward(self, tape: "Tape", tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        region, needed = self.region, self.schedule.needed
+    def forward(self, storage: Storage, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        region, tiling = self.region, self.tiling
         whole = dict(zip(region.arguments, tensors, strict=True))
-        for call in self.calls:
-            call.kernel.has_backward = call.step.output in self.schedule.flows or call.step.output in needed
-            try:
-                call.kernel.begin([whole.get(name or "") for name in call.step.inputs], self.slices)
-            except CometError as error:
-                raise CometError(f"{call.step.output!r}: {error}") from None
-        self._open_sources(tape, whole)
-        self._keep_whole(tape, whole)
-        collector = Collector(self.rows, [whole[name] for name in region.consumes], tensors, tape.pinned)
-        for rows in self.slices:
-            collector.add(rows, self._forward_slice(tape, rows, whole))
-        self._keep_whole(tape, collector.results)
-        self._share_sources(tape)
+        self._begin(whole)
+        self._open_sources(storage, whole)
+        self._keep_whole(storage, whole)
+        collector = Collector(tiling, {name: whole[name] for name in region.consumes}, tensors, storage.pinned)
+        streams = _Streams(whole)
+        for tile in tiling.tiles:
+            collector.add(self._forward_tile(storage, tile, streams), tile.unread)
+        self._keep_whole(storage, collector.results)
+        self._share_sources(storage)
         self.release_weights()
         return tuple(collector.results[name] for name in region.outputs)
 
@@ -64,69 +64,131 @@ class Run:
         for call in self.calls:
             call.ready.clear()
 
-    def _forward_slice(self, tape: "Tape", rows: Rows, whole: dict[str, Tensor]) -> dict[str, Tensor]:
-        values = {name: x if name in self.shared else take(x, rows) for name, x in whole.items()}
-        for name in self.region.inputs:
-            self._write(tape, name, rows, values[name])
-        for call, dead in zip(self.calls, self.schedule.dead, strict=True):
+    def _begin(self, whole: Mapping[str, Tensor]) -> None:
+        schedule = self.schedule
+        for call, needs in zip(self.calls, schedule.needs, strict=True):
+            step, kernel = call.step, call.kernel
+            kernel.needs = needs
+            kernel.has_backward = step.output in schedule.flows or step.output in schedule.needed
+            try:
+                kernel.begin([whole.get(name or "") for name in step.inputs], self.tiling.parts[step.output])
+            except CometError as error:
+                raise CometError(f"{step.output!r}: {error}") from None
+            if isinstance(kernel, LiveNorm) and step.inputs[0] not in whole:
+                kernel.measure(self._rehearse(str(step.inputs[0]), whole))
+
+    def _rehearse(self, name: str, whole: Mapping[str, Tensor]) -> Iterator[tuple[Part, Tensor]]:
+        """The tiles of a value that never exists whole, computed an extra time and with nothing saved."""
+        steps, streams = self.schedule.leading_to(name), _Streams(whole)
+        kernels = [self.calls[index].kernel for index in steps if self.calls[index].kernel.has_backward]
+        for kernel in kernels:
+            kernel.has_backward = False
+        for tile in self.tiling.tiles:
+            for action, call, value in self._compute(tile, streams, steps):
+                if call.step.output == name:
+                    yield action.part, value
+        for kernel in kernels:
+            kernel.has_backward = True
+
+    def _compute(
+        self, tile: Tile, streams: "_Streams", steps: Collection[int] | None = None
+    ) -> Iterator[tuple[Action, StepRunner, Tensor]]:
+        for action in tile.actions:
+            if steps is None or action.index in steps:
+                call = self.calls[action.index]
+                name = call.step.output
+                value = call.forward(action.part, list(map(streams.read, call.step.inputs, action.inputs)))
+                yield action, call, value
+                streams.extend(name, action.part, value)
+                del value
+            for name, start in action.finished:
+                streams.drop(name, start)
+
+    def _forward_tile(self, storage: Storage, tile: Tile, streams: "_Streams") -> dict[str, tuple[Part, Tensor]]:
+        region, results = self.region, {}
+        for name in region.inputs:
+            if name in tile.parts and name in self.stored and not isinstance(self.stored[name], Kept):
+                storage.encode(self.stored[name], tile.parts[name], streams.read(name, tile.parts[name]))
+        for action, call, value in self._compute(tile, streams):
             name = call.step.output
-            values[name] = call.forward(rows, [None if key is None else values[key] for key in call.step.inputs])
-            self._write(tape, name, rows, values[name])
-            for key in dead:
-                del values[key]
-        return {name: values[name] for name in self.region.outputs}
+            if name in region.outputs:
+                results[name] = action.part, value
+            if (stored := self.stored.get(name)) is not None:
+                if not isinstance(stored, Kept):
+                    storage.encode(stored, action.part, value)
+                elif name not in results:
+                    stored.write(action.part, value)
+                    storage.pinned.add(address(value))
+            del value
+        return results
 
-    def _write(self, tape: "Tape", name: str, rows: Rows, value: Tensor) -> None:
-        stored = self.stored.get(name)
-        if stored is None:
-            return
-        if not isinstance(stored, Kept):
-            tape.encode(stored, rows, value)
-        elif name not in self.region.inputs and name not in self.region.outputs:
-            stored.write(rows, value)
-            tape.pinned.add(address(value))
-
-    def _keep_whole(self, tape: "Tape", tensors: dict[str, Tensor]) -> None:
+    def _keep_whole(self, storage: Storage, tensors: Mapping[str, Tensor]) -> None:
         """A kept value that exists whole anyway costs nothing more."""
         for name, tensor in tensors.items():
             if isinstance(self.stored.get(name), Kept):
-                self.stored[name].write((0, self.rows), tensor)
-                tape.pinned.add(address(tensor))
+                self.stored[name].write(Part(None if self.tiling.ragged else (0, self.tiling.rows)), tensor)
+                storage.pinned.add(address(tensor))
 
-    def _open_sources(self, tape: "Tape", whole: dict[str, Tensor]) -> None:
-        schedule = self.schedule
-        norms = {call.step.inputs[0]: call.kernel for call in self.calls if isinstance(call.kernel, BatchNorm)}
+    def _open_sources(self, storage: Storage, whole: Mapping[str, Tensor]) -> None:
+        schedule, ragged = self.schedule, self.tiling.ragged
+        norms = {call.step.inputs[0]: call.kernel for call in self.calls if isinstance(call.kernel, LiveNorm)}
         for name in self.region.arguments:
             if name not in schedule.needed:
                 continue
             if name in self.shared:
                 self.sources[name] = Shared(whole[name])
-            elif name in tape.sources:
-                self.sources[name] = tape.sources[name]
+            elif name in storage.sources:
+                self.sources[name] = storage.sources[name]
             else:
-                self.sources[name] = self.stored[name] = tape.open(name, norms.get(name), self.ragged)
+                self.sources[name] = self.stored[name] = storage.open(name, norms.get(name), ragged)
         for call in self.calls:
             name = call.step.output
             if name in schedule.needed and schedule.is_derived(name):
                 self.sources[name] = self._derive(call)
             elif name in schedule.needed:
-                self.sources[name] = self.stored[name] = tape.open(name, None, self.ragged)
+                self.sources[name] = self.stored[name] = storage.open(name, norms.get(name), ragged)
 
     def _derive(self, call: StepRunner) -> Source:
         norm = self.schedule.split_norm(call.step) or call.step
         code = self.sources.get(norm.inputs[0] or "")
-        if norm.kernel == "batch_norm" and isinstance(code, Normalised):
+        if isinstance(code, Normalised) and any(c.step is norm and c.kernel is code.norm for c in self.calls):
             return NormOutput(code, rectify=norm is not call.step)
         return Derived(call, [None if name is None else self.sources[name] for name in call.step.inputs])
 
-    def _share_sources(self, tape: "Tape") -> None:
-        if not self.ragged:
+    def _share_sources(self, storage: Storage) -> None:
+        if not self.tiling.ragged:
             names = (*self.region.inputs, *self.region.outputs)
-            tape.sources.update({name: self.sources[name] for name in names if name in self.sources})
+            storage.sources.update({name: self.sources[name] for name in names if name in self.sources})
 
 
-def _slice_size(region: Region, tensors: Sequence[Tensor]) -> int:
-    first = tensors[0]
-    weight_bytes = max((tensor_bytes(x) for x in tensors[len(region.inputs) :]), default=0)
-    largest = region.growth * tensor_bytes(first)
-    return rows_per_slice(first.shape[0], largest, region.share, weight_bytes, first.device.type)
+class _Streams:
+    """The stretch of each inner value that is alive."""
+
+    def __init__(self, arguments: Mapping[str, Tensor]) -> None:
+        self.arguments = arguments
+        self.alive: dict[str, tuple[Part, Tensor]] = {}
+
+    def read(self, name: str | None, part: Part) -> Tensor:
+        if name is None:
+            return None  # type: ignore[return-value]
+        if name in self.arguments:
+            return take(self.arguments[name], part)
+        held, value = self.alive[name]
+        return value if part.axis is None else cut(value, part.axis, shifted(part.span, held.span[0]))
+
+    def extend(self, name: str, part: Part, value: Tensor) -> None:
+        if name in self.alive and part.axis is not None:
+            held, earlier = self.alive[name]
+            part, value = part._replace(span=(held.span[0], part.span[1])), joined([earlier, value], part.axis)
+        self.alive[name] = part, value
+
+    def drop(self, name: str, start: int | None) -> None:
+        """Keeps only the rows from `start` on, in memory of their own."""
+        if name not in self.alive:
+            return
+        held, value = self.alive[name]
+        if start is None or (held.axis is not None and start >= held.span[1]):
+            del self.alive[name]
+        elif held.axis is not None:
+            span = max(start, held.span[0]), held.span[1]
+            self.alive[name] = held._replace(span=span), cut(value, held.axis, shifted(span, held.span[0])).clone()

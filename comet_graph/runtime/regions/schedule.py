@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from comet_graph.runtime.kernels import Kernel
 from comet_graph.runtime.kernels.gates import SignedRelu
+from comet_graph.runtime.kernels.norms import LiveNorm, TiledGroupNorm
+from comet_graph.runtime.kernels.smooth import GroupNorm
 from comet_graph.runtime.spec import DERIVED, Edge, Region, Step
 
 
@@ -23,11 +25,7 @@ class Schedule:
         for step in reversed(region.steps):
             if step.output in self.needed and self.is_derived(step.output):
                 self.needed.update(name for name in step.inputs if name is not None)
-        last_use = {name: index for index, step in enumerate(region.steps) for name in (*step.inputs, step.output)}
-        self.dead: list[list[str]] = [[] for _ in region.steps]  # by step, the values that forward can drop after it
-        for name, index in last_use.items():
-            if name is not None and name not in region.outputs:
-                self.dead[index].append(name)
+        self.needs_for_sums = self._needs_for_sums()
 
     def _add(self, step: Step) -> None:
         needs = [name in self.flows for name in step.inputs]
@@ -41,8 +39,32 @@ class Schedule:
             if kernel.reads_output:
                 self.needed.add(step.output)
 
-    def new_kernel(self, step: Step) -> Kernel:
+    def _needs_for_sums(self) -> list[list[bool]] | None:
+        """The gradients that lead to the norms whose input is made in the region. None if there is no such norm."""
+        after: set[str | None] = set()
+        found = []
+        for step, needs in zip(self.region.steps, self.needs, strict=True):
+            found.append([need and name in after for name, need in zip(step.inputs, needs, strict=True)])
+            kernel = self.new_kernel(step)
+            if isinstance(kernel, LiveNorm) and kernel.uses_batch and needs[0] and step.inputs[0] in self.producers:
+                assert not found[-1][0], "one sweep can't find the sums of two norms in a row"
+                found[-1][0] = True
+            if any(found[-1]):
+                after.add(step.output)
+        return found if after else None
+
+    def leading_to(self, name: str) -> set[int]:
+        """The steps that a value comes from."""
+        wanted: set[str | None] = {name}
+        for step in reversed(self.region.steps):
+            if step.output in wanted:
+                wanted.update(step.inputs)
+        return {index for index, step in enumerate(self.region.steps) if step.output in wanted}
+
+    def new_kernel(self, step: Step, by_sample: bool = True) -> Kernel:
         kernel = SignedRelu() if self._has_exact_zeros(step) else step.new_kernel()
+        if isinstance(kernel, TiledGroupNorm) and not by_sample:
+            kernel = GroupNorm(kernel.groups, kernel.eps)
         kernel.training = self.training
         return kernel
 
@@ -52,7 +74,7 @@ class Schedule:
     def split_norm(self, step: Step) -> Step | None:
         """The BatchNorm before this ReLU, if one code serves both."""
         norm = self.producers.get(step.inputs[0] or "") if step.kernel == "relu" else None
-        if norm is None or norm.kernel != "batch_norm":
+        if norm is None or not isinstance(norm.prototype, LiveNorm):
             return None
         edge = self.edges.get(norm.inputs[0] or "")
         return norm if edge is not None and edge.grid == "split" else None

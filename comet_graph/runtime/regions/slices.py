@@ -1,38 +1,125 @@
-"""Cutting a batch into slices, and putting per-slice results back together."""
+"""Parts of a value: a range of rows and, inside one sample, a range along one more axis."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Generic, TypeVar
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-Rows = tuple[int, int]  # a half-open range along dimension 0
+Span = tuple[int, int]  # a half-open range
 T = TypeVar("T")
 
-# Per device type: the fewest bytes that still run at full speed, and how many slices the network's largest value gets.
+# Per device type: the fewest bytes that still run at full speed, and how many tiles the network's largest value gets.
 _SLICING = {"cpu": (6 * 2**20, 16)}
 _ACCELERATOR_SLICING = (32 * 2**20, 8)
-_WEIGHT_MULTIPLE = 4  # each slice reads the weights and adds to their gradient, so it must outweigh them
+_WEIGHT_MULTIPLE = 4  # each tile reads the weights and adds to their gradient, so it must outweigh them
+_WORTH_CUTTING = 1.5
 
 
-def rows_per_slice(rows: int, value_bytes: float, share: float, weight_bytes: int, device: str) -> int:
-    """How many rows a region handles at once: all, or a power of two so that different regions' slices nest.
+class Part(NamedTuple):
+    rows: Span | None = None  # along dimension 0; None is all of it
+    axis: int | None = None
+    span: Span = (0, 0)  # along `axis`
+
+
+WHOLE = Part()
+
+
+def least_tile_bytes(device: str) -> int:
+    return _SLICING.get(device, _ACCELERATOR_SLICING)[0]
+
+
+def tile_counts(
+    rows: int, value_bytes: float, share: float, weight_bytes: int, device: str, fineness: float = 1.0
+) -> tuple[int, int]:
+    """Rows per slice, and tiles per sample. The batch is cut first, in powers of two so that regions' slices nest.
 
     `value_bytes` is the size of the region's largest value, and `share` its ratio to the network's largest.
     """
-    least_bytes, most_slices = _SLICING.get(device, _ACCELERATOR_SLICING)
-    count = min(share * most_slices, value_bytes / max(least_bytes, _WEIGHT_MULTIPLE * weight_bytes))
-    if count < 1.5:
-        return max(rows, 1)
-    return 1 << (max(int(rows / count), 1).bit_length() - 1)
+    least_bytes, most_tiles = _SLICING.get(device, _ACCELERATOR_SLICING)
+    count = fineness * min(share * most_tiles, value_bytes / max(least_bytes, _WEIGHT_MULTIPLE * weight_bytes))
+    if count < _WORTH_CUTTING or not rows:
+        return max(rows, 1), 1
+    if count >= _WORTH_CUTTING * rows:
+        return 1, round(count / rows)
+    return 1 << (max(int(rows / count), 1).bit_length() - 1), 1
 
 
-def split(rows: int, size: int) -> list[Rows]:
-    return [(start, min(start + size, rows)) for start in range(0, max(rows, 1), size)]
+def split(length: int, size: int) -> list[Span]:
+    return [(start, min(start + size, length)) for start in range(0, max(length, 1), size)]
 
 
-def take(tensor: Tensor, rows: Rows) -> Tensor:
-    return tensor if rows == (0, tensor.shape[0]) else tensor[rows[0] : rows[1]]
+def cut(tensor: Tensor, axis: int, span: Span) -> Tensor:
+    return tensor if span == (0, tensor.shape[axis]) else tensor.narrow(axis, span[0], span[1] - span[0])
+
+
+def take(tensor: Tensor, part: Part) -> Tensor:
+    if part.rows is not None:
+        tensor = cut(tensor, 0, part.rows)
+    return tensor if part.axis is None else cut(tensor, part.axis, part.span)
+
+
+def shape_of(part: Part, whole: tuple[int, ...]) -> tuple[int, ...]:
+    shape = list(whole)
+    if part.rows is not None:
+        shape[0] = part.rows[1] - part.rows[0]
+    if part.axis is not None:
+        shape[part.axis] = part.span[1] - part.span[0]
+    return tuple(shape)
+
+
+def shifted(span: Span, start: int) -> Span:
+    """The span, counted from `start`."""
+    return span[0] - start, span[1] - start
+
+
+def overlap(a: Span, b: Span) -> Span | None:
+    start, stop = max(a[0], b[0]), min(a[1], b[1])
+    return (start, stop) if start < stop else None
+
+
+def within(inner: Part, outer: Part) -> Part | None:
+    """Where `inner` lies in a tensor that holds `outer`, if all of it does."""
+    if inner.rows != outer.rows:
+        return None
+    if outer.axis is None:
+        return Part(None, inner.axis, inner.span)
+    if inner.axis != outer.axis or overlap(inner.span, outer.span) != inner.span:
+        return None
+    return Part(None, inner.axis, shifted(inner.span, outer.span[0]))
+
+
+def moved(tensor: Tensor, axis: int, held: Span, wanted: Span) -> Tensor:
+    """A tensor that covers `held`, cut or filled with zeros to cover `wanted`."""
+    shared = overlap(held, wanted)
+    if shared == wanted:
+        return cut(tensor, axis, shifted(wanted, held[0]))
+    result = empty_like(tensor, shape_of(Part(None, axis, wanted), tensor.shape)).zero_()
+    if shared is not None:
+        cut(result, axis, shifted(shared, wanted[0])).copy_(cut(tensor, axis, shifted(shared, held[0])))
+    return result
+
+
+def empty_like(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
+    """Another shape, with its axes in the same order in memory, and the batch outermost."""
+    strides, sizes = tensor.stride(), tensor.shape
+    # An axis that is one long here ties with the axis outside it, unless it is the one that grows.
+    order = sorted(range(1, len(shape)), key=lambda axis: (-strides[axis], sizes[axis] == shape[axis] == 1))
+    layout = (0, *order)[: len(shape)]
+    return torch.empty_permuted(shape, layout, dtype=dtype or tensor.dtype, device=tensor.device)
+
+
+def joined(pieces: list[Tensor], axis: int) -> Tensor:
+    """Like `torch.cat`, but a thin piece can't change the layout."""
+    if len(pieces) == 1:
+        return pieces[0]
+    lengths = [piece.shape[axis] for piece in pieces]
+    like = pieces[lengths.index(max(lengths))]
+    result = empty_like(like, shape_of(Part(None, axis, (0, sum(lengths))), like.shape))
+    for target, piece in zip(result.split(lengths, axis), pieces, strict=True):
+        target.copy_(piece)
+    return result
 
 
 def address(tensor: Tensor) -> int:
@@ -49,60 +136,48 @@ def tensor_bytes(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
 
 
-def _fills_storage(tensor: Tensor) -> bool:
-    return tensor_bytes(tensor) == tensor.untyped_storage().nbytes()
-
-
 class Chunks(Generic[T]):
-    """Something written slice by slice that can be read back in slices of another size."""
+    """Something written part by part, in order, that can be read back in other parts."""
 
     def __init__(self) -> None:
-        self.items: dict[Rows, T] = {}
+        self.items: dict[Part, T] = {}
 
-    def gather(self, rows: Rows, read: Callable[[T, Rows | None], Tensor]) -> Tensor:
-        """`read` gets an item and the rows wanted from it, counted from its start; None means all."""
-        if rows in self.items:
-            return read(self.items[rows], None)
-        parts = [
-            read(item, (max(rows[0], start) - start, min(rows[1], stop) - start))
-            for (start, stop), item in self.items.items()
-            if start < rows[1] and rows[0] < stop
-        ]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+    def gather(self, part: Part, read: Callable[[T, Part, Part], Tensor]) -> Tensor:
+        """`read` gets an item, the part that it holds, and what is wanted of it, counted from its start."""
+        if part in self.items:
+            return read(self.items[part], part, WHOLE)
+        found: dict[Span | None, list[Tensor]] = {}
+        axis = None
+        for chunk, item in self.items.items():
+            if (wanted := _wanted_of(chunk, part)) is not None:
+                found.setdefault(chunk.rows, []).append(read(item, chunk, wanted))
+                axis = chunk.axis
+        return joined([joined(pieces, axis or 0) for pieces in found.values()], 0)
 
 
-class Collector:
-    """Builds whole tensors from slices. Each result owns its memory, so a later region may overwrite it."""
+def _wanted_of(chunk: Part, part: Part) -> Part | None:
+    rows, span = part.rows, part.span
+    if rows is not None and chunk.rows is not None:
+        if (shared := overlap(rows, chunk.rows)) is None:
+            return None
+        rows = None if shared == chunk.rows else shifted(shared, chunk.rows[0])
+    if part.axis is not None and part.axis == chunk.axis:
+        if (shared := overlap(span, chunk.span)) is None:
+            return None
+        if shared == chunk.span:
+            return Part(rows)
+        span = shifted(shared, chunk.span[0])
+    return Part(rows, part.axis, span)
 
-    def __init__(self, rows: int, donors: Iterable[Tensor], borrowed: Iterable[Tensor], pinned: Collection[int] = ()):
-        """`donors` may be overwritten, each slice once it has been read, unless their address is in `pinned`."""
-        self.rows = rows
-        self.donors = list(donors)
-        self.taken = {address(tensor) for tensor in borrowed}
-        self.pinned = pinned
-        self.results: dict[str, Tensor] = {}
 
-    def add(self, rows: Rows, parts: Mapping[str, Tensor]) -> None:
-        if rows == (0, self.rows):
-            self.results.update({name: self.own(part) for name, part in parts.items()})
-            return
-        in_use = {address(part) for part in parts.values()}
-        for name, part in parts.items():
-            if name not in self.results:
-                self.results[name] = self._allocate(part, in_use)
-            take(self.results[name], rows).copy_(part)
-
-    def own(self, tensor: Tensor) -> Tensor:
-        if address(tensor) in self.taken or not _fills_storage(tensor):
-            tensor = tensor.clone()
-        self.taken.add(address(tensor))
-        return tensor
-
-    def _allocate(self, part: Tensor, in_use: set[int]) -> Tensor:
-        shape = (self.rows, *part.shape[1:])
-        for index, donor in enumerate(self.donors):
-            free = address(donor) not in in_use and address(donor) not in self.pinned
-            if free and (donor.shape, donor.dtype, donor.stride()[1:]) == (shape, part.dtype, part.stride()[1:]):
-                return self.donors.pop(index).detach()
-        order = sorted(range(1, part.dim()), key=lambda axis: -part.stride()[axis])
-        return torch.empty_permuted(shape, (0, *order), dtype=part.dtype, device=part.device)
+def unpacked(packed: Any, wanted: Part, unpack: Callable[[Any, Span | None], Tensor]) -> Tensor:
+    """A part of a packed tensor or mask, through a function of the codec's, which takes ranges along dimension 0."""
+    axis, layout = wanted.axis, packed.layout
+    if axis is None:
+        return unpack(packed, wanted.rows)
+    if layout.shape[0] > 1 or axis == 1:  # the codec counts channels along dimension 1
+        return cut(unpack(packed, wanted.rows), axis, wanted.span)
+    shape, strides = list(layout.shape), list(layout.strides)
+    shape[0], shape[axis], strides[0], strides[axis] = shape[axis], 1, strides[axis], strides[0]
+    turned = replace(packed, layout=replace(layout, shape=torch.Size(shape), strides=tuple(strides)))
+    return unpack(turned, wanted.span).transpose(0, axis)

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from comet_graph import codec
 from comet_graph.errors import CometError
 from comet_graph.runtime.bounds.manager import Manager, Pass
-from comet_graph.runtime.kernels.batch_norm import BatchNorm
+from comet_graph.runtime.kernels.norms import LiveNorm
 from comet_graph.runtime.regions.backward import Backward, traced_gradients
 from comet_graph.runtime.regions.forward import Run
 from comet_graph.runtime.regions.schedule import schedule_for
-from comet_graph.runtime.regions.slices import Rows, address, has_data
+from comet_graph.runtime.regions.slices import Part, address, has_data
 from comet_graph.runtime.spec import Budget, Edge, Region
-from comet_graph.runtime.storage.sources import Coded, Kept, Normalised, Source, Stored, mix
+from comet_graph.runtime.storage.sources import Coded, Kept, Normalised, Source, Stored
 from comet_graph.runtime.storage.spill import SpillStore
 
 
@@ -25,14 +26,20 @@ class Tape:
     """Lives only as long as forward, so that each saved value is freed by the last region that reads it."""
 
     def __init__(
-        self, edges: Mapping[str, Edge], manager: Manager, training: bool, budget: Budget | None, batch: int
+        self,
+        edges: Mapping[str, Edge],
+        manager: Manager,
+        training: bool,
+        budget: Budget | None,
+        batch: int,
+        current: Pass | None = None,
     ) -> None:
         self.edges = edges
         self.manager = manager
         self.training = training
         self.budget = None if manager.exact else budget
         self.batch = batch
-        self.current = Pass(manager, batch)
+        self.current = current or Pass(manager, batch)
         self.autocast: torch.dtype | None = None
         self.sources: dict[str, Source] = {}  # what later regions may read without storing it again
         self.pinned: set[int] = set()  # addresses of memory that must not be overwritten
@@ -51,7 +58,7 @@ class Tape:
         casting = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
         self.autocast = torch.get_autocast_dtype(device) if casting else None
         needs = [x.requires_grad and torch.is_grad_enabled() for x in tensors]
-        run = Run(self, schedule_for(region, self.edges, needs, self.training), tensors)
+        run = Run(schedule_for(region, self.edges, needs, self.training), tensors, self.autocast)
         with _without_autocast(device):
             if any(needs):
                 self._make_room(region)
@@ -61,24 +68,24 @@ class Tape:
                 outputs = run.forward(self, [x.detach() for x in tensors])
         return outputs if len(outputs) > 1 else outputs[0]
 
-    def open(self, name: str, norm: BatchNorm | None, exact: bool) -> Stored:
+    def open(self, name: str, norm: LiveNorm | None, exact: bool) -> Stored:
         """Somewhere to write a value. One whose planned derivation isn't on offer is compressed instead."""
-        bound = None if exact or self.current.exact else self.manager.bounds.get(name)
+        bound = None if exact else self.current.bound(name, self.edges.get(name))
         if bound is None:
             return Kept(name)
         seed = self.current.seed()
         if seed is not None:
-            seed = mix(seed, zlib.crc32(name.encode(errors="replace")))
+            seed = codec.mix(seed, zlib.crc32(name.encode(errors="replace")))
         if norm is not None and self.edges[name].grid != "rms":
             return Normalised(name, bound, seed, norm, self.edges[name].grid == "split")
         return Coded(name, bound, seed)
 
-    def encode(self, stored: Stored, rows: Rows, value: Tensor) -> None:
+    def encode(self, stored: Stored, part: Part, value: Tensor) -> None:
         assert isinstance(stored, Coded)
-        self.manager.before_encoding(stored, rows, value)
-        stored.write(rows, value)
+        self.manager.before_encoding(stored, part, value)
+        stored.write(part, value)
         if self.manager.inspector is not None:
-            self.manager.inspector(stored, rows, value)
+            self.manager.inspector(stored, part, value)
 
     def _settle(self, run: Run, tensors: Sequence[Tensor]) -> None:
         if self.current.exact:

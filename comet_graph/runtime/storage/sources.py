@@ -1,6 +1,7 @@
 """Where backward gets a value from: the tensor itself, its code, or a replay from other sources."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,9 +11,9 @@ from comet_graph import codec
 from comet_graph.errors import CometError
 from comet_graph.runtime.bounds.state import Bound
 from comet_graph.runtime.kernels.base import per_channel
-from comet_graph.runtime.kernels.batch_norm import BatchNorm
+from comet_graph.runtime.kernels.norms import LiveNorm
 from comet_graph.runtime.regions.runner import StepRunner
-from comet_graph.runtime.regions.slices import Chunks, Rows, take, tensor_bytes
+from comet_graph.runtime.regions.slices import Chunks, Part, take, tensor_bytes, unpacked, within
 from comet_graph.runtime.storage.spill import SpilledItem, SpillStore
 
 
@@ -22,26 +23,34 @@ class Source:
         """The stored values behind this one."""
         return ()
 
-    def read(self, reader: "Reader") -> Tensor:
+    def read(self, reader: "Reader", part: Part) -> Tensor:
         raise NotImplementedError
 
-    def affine(self, rows: Rows, mean: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
+    def affine(self, part: Part, mean: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
         """`scale * (value - mean) + offset`, per channel."""
-        value = Reader(rows).get(self)
+        value = Reader().get(self, part)
         return (value - per_channel(mean, value)).mul_(per_channel(scale, value)).add_(per_channel(offset, value))
 
 
 class Reader:
-    """Reads sources for one slice, each at most once."""
+    """Reads sources for one tile. A part of what it has read already costs nothing."""
 
-    def __init__(self, rows: Rows) -> None:
-        self.rows = rows
-        self.cache: dict[Source, Tensor] = {}
+    def __init__(self) -> None:
+        self.cache: dict[Source, tuple[Part, Tensor]] = {}
 
-    def get(self, source: Source) -> Tensor:
-        if source not in self.cache:
-            self.cache[source] = source.read(self)
-        return self.cache[source]
+    def get(self, source: Source, part: Part) -> Tensor:
+        if source in self.cache:
+            held, value = self.cache[source]
+            if held == part:
+                return value
+            if (inside := within(part, held)) is not None:
+                return take(value, inside)
+        value = self.load(source, part)
+        self.cache[source] = part, value
+        return value
+
+    def load(self, source: Source, part: Part) -> Tensor:
+        return source.read(self, part)
 
 
 class Shared(Source):
@@ -50,8 +59,8 @@ class Shared(Source):
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor.detach()
 
-    def read(self, reader: Reader) -> Tensor:
-        return self.tensor
+    def read(self, reader: Reader, part: Part) -> Tensor:
+        return take(self.tensor, part)
 
 
 class Stored(Source):
@@ -61,7 +70,7 @@ class Stored(Source):
         self.name = name
         self.chunks: Chunks[Any] = Chunks()
         self.raw_bytes = 0
-        self.spilled: dict[Rows, SpilledItem] = {}
+        self.spilled: dict[Part, SpilledItem] = {}
         self.spilled_bytes = 0
 
     @property
@@ -77,12 +86,12 @@ class Stored(Source):
         """At least `nbytes`, and known without waiting for the device."""
         return self.raw_bytes
 
-    def write(self, rows: Rows, value: Tensor) -> None:
+    def write(self, part: Part, value: Tensor) -> None:
         raise NotImplementedError
 
     def spill(self, spill_store: SpillStore) -> None:
         if not self.spilled:
-            self.spilled = {rows: spill_store.put(item) for rows, item in self.chunks.items.items()}
+            self.spilled = {part: spill_store.put(item) for part, item in self.chunks.items.items()}
             self.spilled_bytes = self.nbytes
             self.chunks.items = {}
 
@@ -93,7 +102,7 @@ class Stored(Source):
     def fetch(self) -> None:
         if self.spilled:
             self.prefetch()
-            self.chunks.items = {rows: item.wait() for rows, item in self.spilled.items()}
+            self.chunks.items = {part: item.wait() for part, item in self.spilled.items()}
             self.spilled, self.spilled_bytes = {}, 0
 
 
@@ -102,8 +111,8 @@ class Kept(Stored):
         super().__init__(name)
         self.versions: list[int] = []
 
-    def write(self, rows: Rows, value: Tensor) -> None:
-        self.chunks.items[rows] = value.detach()
+    def write(self, part: Part, value: Tensor) -> None:
+        self.chunks.items[part] = value.detach()
         self.versions.append(value._version)
         self.raw_bytes += tensor_bytes(value)
 
@@ -118,15 +127,14 @@ class Kept(Stored):
                 f"{self.name!r} was changed in place after the forward pass, but backward needs it. Change a copy."
             )
 
-    def read(self, reader: Reader) -> Tensor:
-        return self.chunks.gather(reader.rows, lambda x, part: x if part is None else take(x, part))
+    def read(self, reader: Reader, part: Part) -> Tensor:
+        return self.chunks.gather(part, lambda x, _, wanted: take(x, wanted))
 
 
 class Coded(Stored):
     """A compressed value, on one grid for all its channels. Zeros and signs stay exact."""
 
     symbols = codec.Symbols.SIGNED
-    origin: Tensor | None = None
     decodes = 1  # how often backward typically reads it
 
     def __init__(self, name: str, bound: Bound, seed: int | None) -> None:
@@ -139,64 +147,83 @@ class Coded(Stored):
     def allocated_bytes(self) -> int:
         return sum(packed.buffer.data.numel() for packed in self.chunks.items.values())
 
-    def unit(self, value: Tensor) -> Tensor | float:
-        """What the bound is a multiple of. Taken per slice and on the device, so nothing is read back."""
+    def origin(self, part: Part) -> Tensor | None:
+        return None
+
+    def unit(self, part: Part, value: Tensor) -> Tensor | float:
+        """What the bound is a multiple of. Taken per tile and on the device, so nothing is read back."""
         return codec.statistics(value)[0].clamp(min=1e-30) if self.bound.relative else 1.0
 
-    def grid(self, rows: Rows, value: Tensor) -> codec.Grid:
-        seed = None if self.seed is None else mix(self.seed, rows[0])
+    def grid(self, part: Part, value: Tensor) -> codec.Grid:
+        seed = None if self.seed is None else codec.mix(self.seed, (part.rows or (0,))[0] + (part.span[0] << 32))
         below = self.bound.below_factor if self.symbols is codec.Symbols.SPLIT else 1.0
-        return codec.Grid(2 * self.bound.value * self.unit(value), self.origin, self.symbols, below, seed)
+        return codec.Grid(2 * self.bound.value * self.unit(part, value), self.origin(part), self.symbols, below, seed)
 
-    def write(self, rows: Rows, value: Tensor) -> None:
-        self.chunks.items[rows] = codec.encode(value, self.grid(rows, value), self.bound.coder)
+    def write(self, part: Part, value: Tensor) -> None:
+        self.chunks.items[part] = codec.encode(value, self.grid(part, value), self.bound.coder)
         self.raw_bytes += tensor_bytes(value)
         self.elements += value.numel()
 
-    def read(self, reader: Reader) -> Tensor:
-        return self.chunks.gather(reader.rows, codec.decode)
+    def read(self, reader: Reader, part: Part) -> Tensor:
+        return self.chunks.gather(part, lambda packed, _, wanted: unpacked(packed, wanted, codec.decode))
 
 
 class Normalised(Coded):
-    """A BatchNorm's input, on a grid per channel. With `split`, the code also gives the next ReLU's mask."""
+    """A norm's input, on a grid per channel. With `split`, the code also gives the next ReLU's mask."""
 
-    origin: Tensor
     decodes = 3
 
-    def __init__(self, name: str, bound: Bound, seed: int | None, norm: BatchNorm, split: bool) -> None:
+    def __init__(self, name: str, bound: Bound, seed: int | None, norm: LiveNorm, split: bool) -> None:
         super().__init__(name, bound, seed)
         self.norm = norm
-        # An absolute bound holds for the normalised value too, or narrow channels would be all noise.
-        units = norm.batch_std if bound.relative else norm.batch_std.clamp(max=1.0)
-        origin, sign = norm.threshold() if split else (norm.batch_mean, 1.0)
-        self.origin, self.units = origin.float(), (units * sign).float()
         self.symbols = codec.Symbols.SPLIT if split else codec.Symbols.PLAIN
+        self.origins, self.units = [], []  # for each of the norm's sets of statistics
+        for statistics in norm.sets:
+            # An absolute bound holds for the normalised value too, or narrow channels would be all noise.
+            units = statistics.batch_std if bound.relative else statistics.batch_std.clamp(max=1.0)
+            origin, sign = statistics.threshold() if split else (statistics.batch_mean, None)
+            self.origins.append(origin.float())
+            self.units.append((units if sign is None else units * sign).float())
 
-    def unit(self, value: Tensor) -> Tensor | float:
-        return self.units
+    def origin(self, part: Part) -> Tensor | None:
+        return self.origins[self.norm.place(part)]
 
-    def affine(self, rows: Rows, mean: Tensor, scale: Tensor, offset: Tensor, rectify: bool = False) -> Tensor:
+    def unit(self, part: Part, value: Tensor) -> Tensor | float:
+        return self.units[self.norm.place(part)]
+
+    def affine(self, part: Part, mean: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
         """Straight from the code, in one pass."""
-        scale, offset = scale.float(), torch.addcmul(offset, scale, self.origin - mean).float()
-        return self.chunks.gather(
-            rows, lambda packed, part: codec.decode(packed, part, scale=scale, offset=offset, rectify=rectify)
-        )
+        offset = torch.addcmul(offset, scale, self.origins[self.norm.place(part)] - mean)
+        decode = partial(codec.decode, scale=scale.float(), offset=offset.float())
+        return self.chunks.gather(part, lambda packed, _, wanted: unpacked(packed, wanted, decode))
 
 
 class NormOutput(Source):
-    """The output of a BatchNorm, or of the ReLU after it, decoded in one pass from the code of its input."""
+    """The output of a norm, or of the ReLU after it, decoded in one pass from the code of its input."""
 
     def __init__(self, code: Normalised, rectify: bool) -> None:
         self.code = code
         self.rectify = rectify
+        self.decoders: dict[int, Callable[..., Tensor]] = {}
 
     @property
     def leaves(self) -> Sequence[Stored]:
         return (self.code,)
 
-    def read(self, reader: Reader) -> Tensor:
-        norm = self.code.norm
-        return self.code.affine(reader.rows, norm.mean, norm.gain, norm.bias, self.rectify)
+    def read(self, reader: Reader, part: Part) -> Tensor:
+        value = self.code.chunks.gather(
+            part, lambda packed, held, wanted: unpacked(packed, wanted, self._decoder(held))
+        )
+        return value if value.dtype == self.code.norm.dtype else value.to(self.code.norm.dtype)
+
+    def _decoder(self, part: Part) -> Callable[..., Tensor]:
+        place = self.code.norm.place(part)
+        if place not in self.decoders:
+            statistics = self.code.norm.sets[place]
+            offset = torch.addcmul(statistics.bias, statistics.gain, self.code.origins[place] - statistics.mean)
+            vectors = {"scale": statistics.gain.float(), "offset": offset.float()}
+            self.decoders[place] = partial(codec.decode, rectify=self.rectify, **vectors)
+        return self.decoders[place]
 
 
 class Derived(Source):
@@ -209,16 +236,9 @@ class Derived(Source):
     def leaves(self) -> Sequence[Stored]:
         return self._leaves
 
-    def read(self, reader: Reader) -> Tensor:
-        return self.call.replay(reader.rows, [parent and reader.get(parent) for parent in self.parents])
-
-
-def mix(*numbers: int) -> int:
-    """A 63-bit seed that depends on every bit of `numbers` (SplitMix64's finaliser)."""
-    state = 0
-    for number in numbers:
-        state = (state + number + 0x9E3779B97F4A7C15) % 2**64
-        state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-        state = (state ^ state >> 27) * 0x94D049BB133111EB % 2**64
-        state ^= state >> 31
-    return state >> 1
+    def read(self, reader: Reader, part: Part) -> Tensor:
+        parts = self.call.geometry.input_parts(part)
+        if parts is None:  # a later region cuts it in a way that its own step can't follow
+            return take(reader.get(self, Part(part.rows)), Part(None, part.axis, part.span))
+        inputs = [parent and reader.get(parent, wanted) for parent, wanted in zip(self.parents, parts, strict=True)]
+        return self.call.replay(part, inputs)

@@ -1,0 +1,108 @@
+"""Puts tiles back together: results into whole tensors, and the pieces of a gradient into sums."""
+
+from collections.abc import Collection, Mapping
+
+from torch import Tensor
+
+from comet_graph.runtime.regions.slices import (
+    Part,
+    Span,
+    address,
+    cut,
+    empty_like,
+    moved,
+    overlap,
+    shifted,
+    take,
+    tensor_bytes,
+)
+from comet_graph.runtime.regions.tiling import Tiling
+
+
+class Collector:
+    """Builds whole tensors from tiles. Each result owns its memory, so a later region may overwrite it."""
+
+    def __init__(
+        self, tiling: Tiling, donors: Mapping[str, Tensor], others: Collection[Tensor], pinned: Collection[int] = ()
+    ) -> None:
+        """`donors` may be overwritten once read, unless their address is in `pinned`. `others` belong to the caller."""
+        self.tiling = tiling
+        self.donors = dict(donors)
+        self.taken = {address(tensor) for tensor in others}
+        self.pinned = pinned
+        self.results: dict[str, Tensor] = {}
+        self.written_over: dict[str, str] = {}  # by result, its donor
+        self.waiting: list[tuple[str, Part, Tensor]] = []  # rows whose place is still to be read
+
+    def add(self, pieces: Mapping[str, tuple[Part, Tensor]], unread: Mapping[str, Span]) -> None:
+        """`unread` gives, by donor, what is still to be read in this sample."""
+        if len(self.tiling.tiles) == 1:
+            self.results.update({name: self.own(piece) for name, (_, piece) in pieces.items()})
+            return
+        for name, (_, piece) in pieces.items():
+            if name not in self.results:
+                self.results[name] = self._allocate(name, piece, {address(x) for _, x in pieces.values()})
+        due, self.waiting = [*self.waiting, *((name, *piece) for name, piece in pieces.items())], []
+        for name, part, piece in due:
+            blocked = overlap(part.span, unread.get(self.written_over.get(name, ""), (0, 0)))
+            if blocked is None or part.axis is None:
+                take(self.results[name], part).copy_(piece)
+                continue
+            start, stop = part.span
+            self.waiting.append(
+                (name, part._replace(span=blocked), cut(piece, part.axis, shifted(blocked, start)).clone())
+            )
+            for span in ((start, blocked[0]), (blocked[1], stop)):
+                if span[0] < span[1]:
+                    take(self.results[name], part._replace(span=span)).copy_(
+                        cut(piece, part.axis, shifted(span, start))
+                    )
+
+    def own(self, tensor: Tensor) -> Tensor:
+        if address(tensor) in self.taken or tensor_bytes(tensor) != tensor.untyped_storage().nbytes():
+            tensor = tensor.clone()
+        self.taken.add(address(tensor))
+        return tensor
+
+    def _allocate(self, name: str, piece: Tensor, in_use: set[int]) -> Tensor:
+        shape, axes = self.tiling.shapes[name], self.tiling.axes
+        strides = empty_like(piece.new_empty_strided(piece.shape, piece.stride(), device="meta"), shape).stride()
+        for key, donor in self.donors.items():
+            free = address(donor) not in in_use and address(donor) not in self.pinned
+            in_step = not axes or (key in axes and axes[key] == axes.get(name))
+            alike = free and in_step and (donor.shape, donor.dtype) == (shape, piece.dtype)
+            if alike and all(n == 1 or a == b for n, a, b in zip(shape, donor.stride(), strides, strict=True)):
+                self.written_over[name] = key
+                return self.donors.pop(key).detach()
+        return piece.new_empty_strided(shape, strides)
+
+
+class Pieces:
+    """A streamed value's gradient. Readers' pieces overlap by their halos, and reach back into earlier tiles."""
+
+    def __init__(self, axis: int) -> None:
+        self.axis = axis
+        self.items: list[tuple[Span, Tensor, bool]] = []  # the flag says that nothing else sees the piece
+
+    def pop(self, span: Span) -> Tensor | None:
+        """The sum over `span`, which no piece reaches past. What lies before it stays."""
+        axis, due, rest = self.axis, [], []
+        for held, piece, is_fresh in self.items:
+            if held[1] <= span[0]:
+                rest.append((held, piece, is_fresh))
+                continue
+            if held[0] < span[0]:
+                rest.append(((held[0], span[0]), cut(piece, axis, (0, span[0] - held[0])).clone(), True))
+                held, piece = (span[0], held[1]), cut(piece, axis, shifted((span[0], held[1]), held[0]))
+            due.append((held, piece, is_fresh))
+        self.items = rest
+        if not due:
+            return None
+        (held, total, is_fresh), *others = sorted(due, key=lambda item: (item[0] != span, not item[2]))
+        if held != span:
+            total = moved(total, axis, held, span)
+        elif others and not is_fresh:
+            total = total.clone()
+        for held, piece, _ in others:
+            cut(total, axis, shifted(held, span[0])).add_(piece)
+        return total

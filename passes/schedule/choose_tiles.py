@@ -1,0 +1,107 @@
+"""Decides which values are too large to take a sample at a time, and gives the kernels on them their tiled form.
+
+The runtime cuts by the shapes that it meets. This pass only has to shape the regions so that it can.
+
+Before and after: a lowered graph.
+"""
+
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from comet_graph.ir import annotations
+from comet_graph.ir.plan import Effort, Plan, is_kernel, kernel_of, present, redefine_kernel, size, step_of
+from comet_graph.runtime.kernels.norms import LiveNorm
+from comet_graph.runtime.regions.slices import least_tile_bytes, tile_counts
+from comet_graph.settings import SMALLEST
+
+_HUGE_SAMPLE = 4  # in smallest tiles: with no batch given, such a network is planned for one sample
+_FEW_SAMPLES = 2  # up to here, a norm loses no time by taking them one by one
+_EXPANDING = 2  # a convolution whose output is this many times its input is cheap to run again
+
+
+def choose_tiles(plan: Plan) -> None:
+    kernels = [node for node in plan.model.graph if is_kernel(node)]
+    if plan.settings.memory_budget == SMALLEST:
+        plan.effort = max(Effort)
+    if plan.tile_batch is None:
+        one_sample = max((size(node.outputs[0], 1) for node in kernels), default=0)
+        is_huge = one_sample >= _HUGE_SAMPLE * least_tile_bytes(plan.settings.device)
+        is_open = plan.settings.batch is None and annotations.fixed_batch(plan.model) is None
+        plan.tile_batch = 1 if is_open and is_huge else plan.batch
+    tiles = TileSizes(plan)
+    for node in kernels:
+        y = node.outputs[0]
+        if node.op_type == "group_norm" and len(shape := tiles.shape(y)) > 2:
+            if shape[0] <= _FEW_SAMPLES or tiles.counts(tiles.size(y), y)[0] == 1:
+                redefine_kernel(node, "tiled_group_norm")
+        elif node.op_type == "linear_cross_entropy" and plan.effort.fineness != step_of(node).attributes.get(
+            "fineness", 1
+        ):
+            redefine_kernel(node, node.op_type, fineness=plan.effort.fineness)
+
+
+class TileSizes:
+    """What the runtime will do with a value, at the batch that regions are formed for."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.batch = plan.tile_batch or plan.batch
+        kernels = [node for node in plan.model.graph if is_kernel(node)]
+        values = (x for node in kernels for x in present((node.inputs[0], node.outputs[0])))
+        self.largest = max(map(self.size, values), default=0)
+
+    def size(self, value: ir.Value) -> int:
+        return size(value, self.batch)
+
+    def shape(self, value: ir.Value | None) -> tuple[int, ...]:
+        return () if value is None else annotations.shape_at(value, self.batch) or ()
+
+    def counts(self, largest: int, value: ir.Value) -> tuple[int, int]:
+        """Rows per slice and tiles per sample, in a region that holds `value` and nothing above `largest` bytes."""
+        rows, share = (self.shape(value) or (1,))[0], largest / max(self.largest, 1)
+        return tile_counts(rows, largest, share, 0, self.plan.settings.device, self.plan.effort.fineness)
+
+    def cuts_samples(self, largest: int, value: ir.Value) -> bool:
+        return self.counts(largest, value)[1] > 1
+
+    def output_axes(
+        self, node: ir.Node, source: ir.Value | None = None, arrives: Collection[int] = ()
+    ) -> frozenset[int]:
+        """The axes along which a kernel can be cut, while `source` arrives cut along one of `arrives`."""
+        inputs = node.inputs[: len(step_of(node).inputs)]
+        shapes, output = list(map(self.shape, inputs)), self.shape(node.outputs[0])
+        ways = {
+            axis: kernel_of(node).cut_axes(axis, shapes, output) for axis in range(1, len(output)) if output[axis] > 1
+        }
+        positions = [position for position, x in enumerate(inputs) if x is source and x is not None]
+        return frozenset(axis for axis, way in ways.items() if way and all(way[i] in arrives for i in positions))
+
+
+def remade_norms(plan: Plan, tiles: TileSizes) -> set[ir.Node]:
+    """Norms whose input is computed twice, once for the statistics, so that it never exists whole."""
+    found = set()
+    for node in plan.model.graph:
+        x = node.inputs[0] if is_kernel(node) and isinstance(kernel_of(node), LiveNorm) else None
+        conv = None if x is None else x.producer()
+        if x is None or conv is None or not is_kernel(conv) or not conv.op_type.startswith("conv"):
+            continue
+        own, source = tiles.size(x), next(present(conv.inputs))
+        if len(x.uses()) > 1 or x.is_graph_output() or own < max(_EXPANDING * tiles.size(source), tiles.largest / 2):
+            continue
+        # It only pays where no value of that size has to be made whole right afterwards.
+        after = _after_activations(node)
+        pools = after is not None and after.op_type in ("max_pool", "avg_pool", "mean")
+        merges = after is not None and after.op_type == "add"
+        if (pools or merges) if plan.effort >= Effort.REPLAY else pools and tiles.cuts_samples(own, x):
+            found.add(node)
+    return found
+
+
+def _after_activations(node: ir.Node) -> ir.Node | None:
+    while len(readers := node.outputs[0].consumers()) == 1 and is_kernel(readers[0]):
+        before, node = node, readers[0]
+        same_size = annotations.sizes(node.outputs[0]) == annotations.sizes(before.outputs[0])
+        if len(node.inputs) > 1 or not same_size or not kernel_of(node).cheap:
+            return node
+    return None
