@@ -12,6 +12,8 @@ from comet_graph.runtime.regions import slices
 
 
 class Twin:
+    opset = 20
+
     def __init__(self, shape, seed=0):
         self.shape = shape
         self.generator = torch.Generator().manual_seed(seed)
@@ -92,7 +94,7 @@ class Twin:
         outputs = [info(name, kind, ["n", *self.examples[name].shape[1:]]) for name in self.outputs]
         weights = [onnx.numpy_helper.from_array(w.numpy(), name) for name, w in self.weights.items()]
         graph = onnx.helper.make_graph(self.nodes, "twin", [info("x", kind, ["n", *self.shape])], outputs, weights)
-        model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 20)], ir_version=10)
+        model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", self.opset)], ir_version=10)
         onnx.save(model, folder / "twin.onnx")
         # By its place alone, a factor near an output can look like a fixed table.
         factors = [node.input[1] for node in self.nodes if node.op_type == "Mul" and node.input[1] in self.weights]

@@ -51,7 +51,7 @@ class Buffer:
         return self.data
 
     def expected_size(self) -> int:
-        """Their number or, while only the device knows it, a forecast. Never waits."""
+        """Their number or, while only the device knows it, a forecast. Waits only if there is none."""
         return self.data.numel()
 
 
@@ -81,7 +81,7 @@ class Packed:
 
     @property
     def expected_bytes(self) -> int:
-        """`nbytes` without waiting: until a GPU has reported, it is what the same site took a step ago."""
+        """`nbytes` or, until a GPU has reported that, what the same site took a step ago."""
         return self.buffer.expected_size()
 
 

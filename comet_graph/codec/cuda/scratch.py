@@ -34,7 +34,7 @@ NO_LIMIT = 2**32  # words
 class LateBuffer(Buffer):
     """`data` belongs to `stream`, which wrote it. Chunks that start at word `limit` or later are in the overflow."""
 
-    def __init__(self, room: Tensor, stream: torch.cuda.Stream, collector: "Collector", forecast: int) -> None:
+    def __init__(self, room: Tensor, stream: torch.cuda.Stream, collector: "Collector", forecast: int | None) -> None:
         super().__init__(room)
         self.stream = stream
         self.collector = collector
@@ -44,7 +44,7 @@ class LateBuffer(Buffer):
         self.reported = False  # `size` is then exact, and all the bytes are in `data`
 
     def expected_size(self) -> int:
-        return self.size
+        return self.settle().numel() if self.size is None else self.size
 
     def settle(self) -> Tensor:
         self.collector.settle(self)
@@ -130,7 +130,7 @@ class Collector:
         room = 4 * limit + _SPARE_BYTES
         overflow = self._overflows.take(largest, stream) if room < largest else None
         data = torch.empty(room if overflow else largest, dtype=torch.uint8, device=self._place)
-        buffer = LateBuffer(data, stream, self, forecast)
+        buffer = LateBuffer(data, stream, self, forecast if rates else None)
         if overflow:
             buffer.overflow, buffer.limit = overflow, limit
         return buffer, 0 if overflow or (rates and room >= largest) else largest
@@ -146,7 +146,7 @@ class Collector:
         with self.lock:
             while not buffer.reported:
                 self._finish_oldest()
-            if buffer.data.numel() != buffer.size:
+            if buffer.size is not None and buffer.data.numel() != buffer.size:
                 self._move(buffer, buffer.size, buffer.size)
 
     def _finish_oldest(self) -> None:

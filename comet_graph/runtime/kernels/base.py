@@ -172,7 +172,7 @@ def other_than_channels(tensor: Tensor) -> list[int]:
 
 def channels_last(tensor: Tensor) -> torch.memory_format:
     """The format in which convolution and pooling need no reordering workspace."""
-    if tensor.dtype == torch.float64 or tensor.device.type not in ("cpu", "cuda"):
+    if tensor.dtype == torch.float64 or tensor.device.type not in ("cpu", "cuda", "meta"):
         return torch.contiguous_format
     return {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.dim(), torch.contiguous_format)
 

@@ -7,13 +7,14 @@ constants while it gathers partial sums, and then adds a correction for the grad
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from comet_graph import codec
+from comet_graph.codec import Moments, Vector
 from comet_graph.errors import CometError
 from comet_graph.runtime.kernels.base import (
     Gradients,
@@ -28,52 +29,31 @@ from comet_graph.runtime.kernels.smooth import GroupNorm
 from comet_graph.runtime.regions.slices import Part, joined, take
 from comet_graph.runtime.running_statistics import momentum_now
 
-_FARTHEST_THRESHOLD = 1e4  # in standard deviations; float32 still resolves a step that far out
+
+def _row(vector: Vector) -> Any:
+    return property(lambda statistics: statistics.table[vector])
 
 
 @dataclass(eq=False)
 class Statistics:
-    """Vectors with an entry per channel, for the whole batch or for one sample."""
+    """Vectors with an entry per channel, for the whole batch or for one sample. `codec.Vector` describes them."""
 
-    mean: Tensor  # that the norm subtracts
-    var: Tensor
+    table: Tensor
     eps: float
-    weight: Tensor
-    bias: Tensor
     count: int  # values per channel
-    moments: tuple[Tensor, Tensor] | None  # each channel's own mean and variance, which its code's grid follows
 
-    def __post_init__(self) -> None:
-        self.inverse_std = (self.var + self.eps).rsqrt()
-        self.gain = self.weight * self.inverse_std
+    mean, var, inverse_std = _row(Vector.MEAN), _row(Vector.VARIANCE), _row(Vector.INVERSE_STD)
+    weight, bias, gain = _row(Vector.WEIGHT), _row(Vector.BIAS), _row(Vector.GAIN)
 
-    @property
-    def batch_mean(self) -> Tensor:
-        assert self.moments is not None
-        return self.moments[0]
-
-    @cached_property
-    def batch_std(self) -> Tensor:
-        assert self.moments is not None
-        return (self.moments[1] + self.eps).sqrt()
-
-    @cached_property
-    def shift(self) -> Tensor:
-        return torch.addcmul(self.bias, self.mean, self.gain, value=-1)
+    def fuses(self, x: Tensor, addend: Tensor | None = None) -> bool:
+        return self.table.dtype == torch.float32 and codec.fuses(x, addend)
 
     def apply(self, x: Tensor) -> Tensor:
-        if scales_quickly(x):
-            return torch.addcmul(per_channel(self.shift, x), x, per_channel(self.gain, x))
-        return torch.native_batch_norm(x, self.weight, self.bias, self.mean, self.var, False, 0.0, self.eps)[0]
-
-    def threshold(self) -> tuple[Tensor, Tensor]:
-        """Per channel, the input at which the output crosses zero, and the sign of its slope there."""
-        sign = torch.ones_like(self.gain).copysign(self.gain)
-        # No value lies more than sqrt(count) deviations out, so a crossing beyond that can be moved in.
-        reach = min(math.sqrt(self.count) + 1, _FARTHEST_THRESHOLD)
-        distance = sign * (self.mean - self.bias / self.gain - self.batch_mean) / self.batch_std
-        distance = distance.nan_to_num(nan=reach).clamp(-reach, reach)
-        return self.batch_mean + sign * distance * self.batch_std, sign
+        if not self.fuses(x):
+            return torch.native_batch_norm(x, self.weight, self.bias, self.mean, self.var, False, 0.0, self.eps)[0]
+        out = torch.empty_like(x)
+        codec.normalise(x, self.table, None, 1.0, out)
+        return out
 
 
 class LiveNorm(Pointwise):
@@ -82,6 +62,7 @@ class LiveNorm(Pointwise):
     eps: float
     sets: list[Statistics]
     dtype: torch.dtype  # of the output
+    grid: tuple[Any, ...] = ()  # of the input's code, which sets it before `begin`: the last fields of `NormSettings`
 
     weights = (1, 2, 3, 4)
     needs_whole_batch = True  # or else the region makes its input twice
@@ -108,7 +89,7 @@ class LiveNorm(Pointwise):
         if wrong := {len(vector) for vector in self.vectors if vector is not None} - {self.shapes[0][1]}:
             raise CometError(f"This norm has {wrong.pop()} channels, but its input has shape {list(self.shapes[0])}.")
         if x is not None:
-            if not x.is_cpu:  # on a CPU, tiles stay in cache for the second pass and sum more exactly
+            if not x.is_cpu or codec.fuses(x):  # PyTorch's CPU kernel takes two passes, and sums tiles more exactly
                 parts = list(dict.fromkeys(Part(part.rows if self.one_sample else None) for part in parts))
             # The last tiles are still in cache, and the first are needed next.
             self.measure((part, take(x, part)) for part in reversed(parts))
@@ -117,19 +98,21 @@ class LiveNorm(Pointwise):
         """Makes `sets` from the tiles of the input, which it reads only if it must."""
         raise NotImplementedError
 
-    def _moments(self, tiles: Iterable[tuple[Part, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+    def _moments(self, tiles: Iterable[tuple[Part, Tensor]]) -> list[Moments]:
         found: dict[int, list[tuple[int, Tensor, Tensor]]] = {}
         for part, x in tiles:
-            found.setdefault(self.place(part), []).append((x.numel(), *_partial_moments(x)))
+            found.setdefault(self.place(part), []).append((x.numel(), *codec.moments(x)))
             del x
         return [_combined(found[place]) for place in sorted(found)]
 
-    def _affine(self, like: Tensor) -> tuple[Tensor, Tensor]:
+    def _statistics(
+        self, found: Moments, used: Moments, count: int, running: Moments | None = None, momentum: float = 0.0
+    ) -> Statistics:
         weight, bias = self.vectors[:2]
-        return (
-            torch.ones_like(like) if weight is None else weight.to(like.dtype, copy=True),
-            torch.zeros_like(like) if bias is None else bias.to(like.dtype, copy=True),
-        )
+        weight = torch.ones_like(found.mean) if weight is None else weight
+        bias = torch.zeros_like(found.mean) if bias is None else bias
+        settings = codec.NormSettings(self.eps, count, momentum, *self.grid)
+        return Statistics(codec.norm_table(found, used, weight, bias, running, settings), self.eps, count)
 
     def replay(self, part: Part, inputs: Inputs) -> Tensor:
         x = inputs[0]
@@ -164,6 +147,11 @@ class LiveNorm(Pointwise):
             found.append((through[0] * stats.inverse_std, through[1]))
         return found
 
+    def correct_from(self, place: int, sums: Tensor) -> tuple[Tensor, Tensor]:
+        """Completes a table from the fused kernels' sums. Returns the gradients of the weight and the bias."""
+        stats = self.sets[place]
+        return codec.norm_correction(sums, stats.table, stats.count if self.uses_batch else 0)
+
 
 @named("batch_norm")
 @dataclass
@@ -191,19 +179,15 @@ class BatchNorm(LiveNorm):
                 f"BatchNorm needs more than one value per channel in train(), but got shape {tuple(shape)}. "
                 "Use a larger batch, or drop the last one."
             )
+        running = None if running_mean is None else Moments(running_mean, running_var)
+        if self.uses_batch:
+            found = self._moments(tiles)[0]
+            self.sets = [self._statistics(found, found, count, running, momentum_now(self.momentum))]
+            return
+        wide = torch.promote_types(running_mean.dtype, torch.float32)
+        used = Moments(running_mean.to(wide), running_var.to(wide))
         # The code's grid follows the batch even where the layer doesn't.
-        moments = self._moments(tiles)[0] if self.uses_batch or self.has_backward else None
-        if moments is None or not self.uses_batch:
-            wide = torch.promote_types(running_mean.dtype, torch.float32)
-            mean, var = running_mean.to(wide, copy=True), running_var.to(wide, copy=True)
-        else:
-            mean, var = moments
-        if self.uses_batch and running_mean is not None:
-            # Through `data`, as torch's own kernel leaves the version alone, or a second forward would void the first.
-            momentum = momentum_now(self.momentum)
-            running_mean.data.lerp_(mean.to(running_mean.dtype), momentum)
-            running_var.data.lerp_((var * (count / (count - 1))).to(running_var.dtype), momentum)
-        self.sets = [Statistics(mean, var, self.eps, *self._affine(mean), count, moments)]
+        self.sets = [self._statistics(self._moments(tiles)[0] if self.grid else used, used, count)]
 
     def trace(self, part: Part, inputs: Inputs) -> Tensor:
         stats = self.sets[0]
@@ -242,39 +226,30 @@ class TiledGroupNorm(LiveNorm):
         return self.compute(inputs)
 
     def measure(self, tiles: Iterable[tuple[Part, Tensor]]) -> None:
-        moments, count = self._moments(tiles), math.prod(self.shapes[0][2:])
-        affine, self.sets = self._affine(moments[0][0]), []
-        for own_mean, own_var in moments:
-            mean = self.pooled(own_mean)
-            var = self.pooled(own_var + (own_mean - mean).square())
-            self.sets.append(Statistics(mean, var, self.eps, *affine, count, (own_mean, own_var)))
+        self.sets = []
+        for own in self._moments(tiles):
+            used = own
+            if len(own.mean) != self.groups:
+                mean = self.pooled(own.mean)
+                used = Moments(mean, self.pooled(own.variance + (own.mean - mean).square()))
+            self.sets.append(self._statistics(own, used, math.prod(self.shapes[0][2:])))
 
-
-def scales_quickly(x: Tensor) -> bool:
-    """Whether plain arithmetic with a vector per channel beats BatchNorm's own kernel: its inner loop must be long."""
-    return x.is_cpu and x.dtype == torch.float32 and x.dim() > 2 and x.stride(1) == 1 and x.shape[1] >= 64
+    def correct_from(self, place: int, sums: Tensor) -> tuple[Tensor, Tensor]:
+        grads, table = super().correct_from(place, sums), self.sets[place].table
+        if table.shape[1] != self.groups:
+            table[Vector.SLOPE :] = self.pooled(table[Vector.SLOPE :])
+        return grads
 
 
 def _scaled(x: Tensor, vector: Tensor) -> Tensor:
     return torch.mul(x, per_channel(vector, x), out=torch.empty_like(x))
 
 
-def _partial_moments(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Mean and biased variance per channel, in at least float32."""
-    wide = torch.promote_types(x.dtype, torch.float32)
-    if type(x) is Tensor and x.device.type in ("cpu", "cuda") and x.numel():
-        # Unused running statistics of the wide type make the results wide too.
-        unused = x.new_zeros((2, x.shape[1]), dtype=wide)
-        return torch.batch_norm_update_stats(x, unused[0], unused[1], 0.0)
-    var, mean = torch.var_mean(x.to(wide), other_than_channels(x), correction=0)
-    return mean, var
-
-
-def _combined(partial: Sequence[tuple[int, Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+def _combined(partial: Sequence[tuple[int, Tensor, Tensor]]) -> Moments:
     if len(partial) == 1:
-        return partial[0][1:]
+        return Moments(*partial[0][1:])
     counts, means, variances = zip(*partial, strict=True)
     shares = [count / sum(counts) for count in counts]  # as numbers, since a tensor would be copied to the device
     mean = torch.stack(torch._foreach_mul(means, shares)).sum(0)
     around_mean = torch.stack(variances) + (torch.stack(means) - mean).square()
-    return mean, torch.stack(torch._foreach_mul(around_mean.unbind(), shares)).sum(0)
+    return Moments(mean, torch.stack(torch._foreach_mul(around_mean.unbind(), shares)).sum(0))

@@ -113,7 +113,9 @@ class Conv(Weighted):
         x = self._pad(x)
         if self._misses_onednn(x):
             return torch.mkldnn_convolution(x, weight, bias, self.geometry[1], self.stride, self.dilation, self.groups)
-        return torch.convolution(x, weight, bias, *self.geometry)
+        y = torch.convolution(x, weight, bias, *self.geometry)
+        # The meta kernel forgets the layout, which decides what the steps after it do.
+        return torch.empty_like(y, memory_format=channels_last(y)) if y.is_meta else y
 
     def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
         return self.on(part).gradients(grad, inputs, needs)

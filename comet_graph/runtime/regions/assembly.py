@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from comet_graph.runtime.regions.slices import (
     Part,
@@ -13,6 +14,7 @@ from comet_graph.runtime.regions.slices import (
     moved,
     overlap,
     shifted,
+    strides_like,
     take,
     tensor_bytes,
 )
@@ -31,6 +33,7 @@ class Collector:
         self.taken = {address(tensor) for tensor in others}
         self.pinned = pinned
         self.results: dict[str, Tensor] = {}
+        self.placed: set[str] = set()  # the results that kernels write themselves
         self.written_over: dict[str, str] = {}  # by result, its donor
         self.waiting: list[tuple[str, Part, Tensor]] = []  # rows whose place is still to be read
 
@@ -41,7 +44,7 @@ class Collector:
             return
         for name, (_, piece) in pieces.items():
             if name not in self.results:
-                self.results[name] = self._allocate(name, piece, {address(x) for _, x in pieces.values()})
+                self.results[name] = self.allocate(name, piece, {address(x) for _, x in pieces.values()})
         due, self.waiting = [*self.waiting, *((name, *piece) for name, piece in pieces.items())], []
         for name, part, piece in due:
             blocked = overlap(part.span, unread.get(self.written_over.get(name, ""), (0, 0)))
@@ -64,17 +67,51 @@ class Collector:
         self.taken.add(address(tensor))
         return tensor
 
-    def _allocate(self, name: str, piece: Tensor, in_use: set[int]) -> Tensor:
+    def place(self, name: str, part: Part, like: Tensor, busy: Collection[int]) -> Tensor | None:
+        """The memory of a tile's result, for a kernel to write while donors at the `busy` addresses are still needed.
+
+        None if the piece must go to `add` after all, because that would find a donor.
+        """
+        if name not in self.placed:
+            if name in self.results or self.tiling.axes:
+                return None
+            is_whole = len(self.tiling.tiles) == 1
+            if not is_whole and self._donor(name, like, busy) is None and self._donor(name, like, ()) is not None:
+                return None
+            self.results[name] = self.allocate(name, like, busy)
+            self.placed.add(name)
+        return take(self.results[name], part)
+
+    def may_overwrite(self, donor: Tensor, busy: Collection[int]) -> bool:
+        """If so, it counts as changed from now on: the codec's kernels don't tell autograd themselves."""
+        is_free = address(donor) not in busy and address(donor) not in self.pinned
+        if is_free:
+            increment_version(donor)
+        return is_free
+
+    def allocate(self, name: str, piece: Tensor, busy: Collection[int] = ()) -> Tensor:
+        if (key := self._donor(name, piece, busy)) is not None:
+            self.written_over[name] = key
+            increment_version(self.donors[key])
+            return self.donors.pop(key).detach()
+        result = empty_like(piece, self.tiling.shapes[name])
+        self.taken.add(address(result))
+        return result
+
+    def _donor(self, name: str, piece: Tensor, busy: Collection[int]) -> str | None:
         shape, axes = self.tiling.shapes[name], self.tiling.axes
-        strides = empty_like(piece.new_empty_strided(piece.shape, piece.stride(), device="meta"), shape).stride()
         for key, donor in self.donors.items():
-            free = address(donor) not in in_use and address(donor) not in self.pinned
-            in_step = not axes or (key in axes and axes[key] == axes.get(name))
-            alike = free and in_step and (donor.shape, donor.dtype) == (shape, piece.dtype)
-            if alike and all(n == 1 or a == b for n, a, b in zip(shape, donor.stride(), strides, strict=True)):
-                self.written_over[name] = key
-                return self.donors.pop(key).detach()
-        return piece.new_empty_strided(shape, strides)
+            if (
+                donor.shape != shape
+                or donor.dtype != piece.dtype
+                or (axes and (key not in axes or axes[key] != axes.get(name)))
+            ):
+                continue
+            if address(donor) not in busy and address(donor) not in self.pinned:
+                strides = strides_like(piece, shape)
+                if all(n == 1 or a == b for n, a, b in zip(shape, donor.stride(), strides, strict=True)):
+                    return key
+        return None
 
 
 class Pieces:

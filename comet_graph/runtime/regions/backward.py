@@ -7,10 +7,12 @@ from torch import Tensor
 
 from comet_graph.runtime.bounds.probe import Probe, StepBackward
 from comet_graph.runtime.kernels.base import Gradients, channels_last, per_channel
-from comet_graph.runtime.kernels.norms import LiveNorm, scales_quickly
+from comet_graph.runtime.kernels.norms import LiveNorm
 from comet_graph.runtime.kernels.weighted import Weighted
 from comet_graph.runtime.regions.assembly import Collector, Pieces
+from comet_graph.runtime.regions.chains import Chain
 from comet_graph.runtime.regions.forward import Run
+from comet_graph.runtime.regions.fused import FusedGradient
 from comet_graph.runtime.regions.runner import StepRunner
 from comet_graph.runtime.regions.slices import WHOLE, Part, address, empty_like, shape_of, take
 from comet_graph.runtime.regions.tiling import Action, Tile
@@ -30,18 +32,50 @@ class Backward:
         # Per norm and set of statistics: the gradients of its weight and its bias, stacked.
         self.norm_sums: dict[StepRunner, dict[int, Tensor]] = {}
         self.corrections: dict[StepRunner, Sequence[tuple[Tensor, Tensor]]] = {}  # of the norms inside the region
-        self.deferred: dict[StepRunner, bool] = {}
-        self.incoming_memory: set[int] = set()
+        self.fused: dict[int, FusedGradient] = {}  # by the index of each step in a chain
+        self.chains: dict[str, FusedGradient] = {}  # the same, by their output
+        self.gated_in: dict[
+            FusedGradient, str
+        ] = {}  # the result that holds a chain's gradient until its sums are whole
+        if probe is not None:  # it looks at every step, and a second backward should round as this one does
+            run.fused = {}
+        self._fuse()
+
+    def _fuse(self) -> None:
+        run = self.run
+        for index, fused in run.fused.items():
+            chain = fused.chain
+            if index != chain.norm or not (fused.reads_code and self.needs[index][0]):
+                continue
+            is_late = fused.norm.uses_batch and chain.input in run.region.inputs
+            if is_late and chain.input not in chain.sole_reader_of:
+                continue
+            gradient = self.chains[chain.output] = FusedGradient(fused, run.sources.get(chain.output))
+            self.fused.update(dict.fromkeys(chain.steps, gradient))
+            if is_late:
+                alone = chain.addend in run.region.inputs and chain.addend in chain.sole_reader_of
+                self.gated_in[gradient] = str(chain.addend) if alone and self._reaches_addend(chain) else chain.input
+
+    def _reaches_addend(self, chain: Chain) -> bool:
+        return chain.add is not None and self.needs[chain.add][chain.addend_position]
 
     def gradients(self, incoming: Mapping[str, Tensor]) -> dict[str, Tensor]:
         run, region = self.run, self.run.region
-        self.incoming_memory = {address(grad) for grad in incoming.values()}
         if run.schedule.needs_for_sums is not None:
             self._find_inner_corrections(incoming)
         donors = {name: grad for name, grad in incoming.items() if name in region.private}
         collector = Collector(run.tiling, donors, list(incoming.values()))
         self._sweep(incoming, collector)
+        for gradient in self.chains.values():
+            for position, grad in gradient.finish_sums():
+                name = str(gradient.call.step.inputs[position])
+                self.shared_grads[name] = self.shared_grads[name] + grad if name in self.shared_grads else grad
         results = collector.results | {name: collector.own(grad) for name, grad in self.shared_grads.items()}
+        for gradient, name in self.gated_in.items():
+            if gradient.sums:
+                if name != (source := gradient.chain.input):
+                    results[source] = collector.allocate(source, results[name])
+                gradient.whole_input_gradient(results[name], results[source])
         for call, sums in self.norm_sums.items():
             self._correct(call, sums, results)
         run.release_weights()
@@ -53,6 +87,8 @@ class Backward:
         """A norm whose input is never whole can't be corrected afterwards, so a first sweep finds its sums."""
         first = Backward(self.run, None, self.run.schedule.needs_for_sums)
         first._sweep(incoming, None)
+        for gradient in first.chains.values():
+            gradient.finish_sums()
         for call, sums in first.norm_sums.items():
             assert isinstance(call.kernel, LiveNorm)
             self.corrections[call] = call.kernel.corrections(sums)
@@ -61,7 +97,7 @@ class Backward:
         if self.pieces:
             self._find_reached(incoming)
         for tile in reversed(self.run.tiling.tiles):
-            found = self._tile(tile, incoming)
+            found = self._tile(tile, incoming, collector)
             if collector is not None:
                 collector.add(found, tile.unread_gradients)
             del found
@@ -74,18 +110,55 @@ class Backward:
                 inputs = zip(call.step.inputs, call.dtypes, needs, strict=True)
                 self.reached |= {str(name): (dtype, like.device) for name, dtype, need in inputs if need}
 
-    def _tile(self, tile: Tile, incoming: Mapping[str, Tensor]) -> dict[str, tuple[Part, Tensor]]:
+    def _tile(
+        self, tile: Tile, incoming: Mapping[str, Tensor], collector: Collector | None
+    ) -> dict[str, tuple[Part, Tensor]]:
         run, reader = self.run, Reader()
         for name, grad in incoming.items():
             if name in tile.parts:
                 self._accumulate(name, tile.parts[name], take(grad, tile.parts[name]), is_fresh=False)
         for action in reversed(tile.actions):
             name = run.calls[action.index].step.output
-            self._step(action, reader, self._complete(name, action.part))
+            if action.index not in self.fused:
+                self._step(action, reader, self._complete(name, action.part))
+            elif name in self.chains:
+                self._chain(self.chains[name], action.part, reader, collector)
             if name in run.sources:
                 reader.cache.pop(run.sources[name], None)
         parts = {name: tile.parts[name] for name in run.region.inputs if name in tile.parts}
+        for gradient, name in self.gated_in.items():
+            if name != gradient.chain.input:
+                parts.pop(gradient.chain.input, None)
         return {name: (part, grad) for name, part in parts.items() if (grad := self._complete(name, part)) is not None}
+
+    def _chain(self, gradient: FusedGradient, part: Part, reader: Reader, collector: Collector | None) -> None:
+        chain, holder = gradient.chain, self.gated_in.get(gradient)
+        if (grad := self._complete(chain.output, part)) is not None:
+            gradient.add_term(grad, False)
+        if not gradient.terms:
+            return
+        del grad
+        to_addend = self._reaches_addend(chain) and holder != chain.addend
+        if collector is None:  # only the sums are wanted
+            gated = gradient.gated(part, reader, None, is_wanted=to_addend)
+        elif holder is None:
+            gated = gradient.gated(part, reader, None)
+            dx = gradient.input_gradient(part, gated, torch.empty_like(gated) if to_addend else gated)
+            self._accumulate(chain.input, part, dx, is_fresh=True)
+        else:
+            placed = None
+            if len(self.run.tiling.tiles) > 1 or not any(is_fresh for _, is_fresh in gradient.terms):
+                placed = collector.place(holder, part, gradient.laid_out(part), self._pending_memory(gradient))
+            gated = gradient.gated(part, reader, placed)
+            if placed is None:
+                self._accumulate(holder, part, gated, is_fresh=False)
+        if to_addend:
+            self._accumulate(str(chain.addend), part, gated, is_fresh=False)
+
+    def _pending_memory(self, current: FusedGradient) -> set[int]:
+        """The addresses of the gradients that other steps have yet to read."""
+        terms = [grad for other in self.chains.values() if other is not current for grad, _ in other.terms]
+        return set(map(address, (*self.grads.values(), *self.shared_grads.values(), *terms)))
 
     def _complete(self, name: str, part: Part) -> Tensor | None:
         """The gradient of a part whose readers have all had their turn."""
@@ -134,8 +207,7 @@ class Backward:
         norm = call.kernel
         assert isinstance(norm, LiveNorm)
         place, only_sums = norm.place(part), self.needs is not self.run.schedule.needs
-        later = only_sums or (call not in self.corrections and self._defers_gain(call, grad))
-        dx, *sums = norm.backward(part, grad, inputs, None, [not later, True, True])
+        dx, *sums = norm.backward(part, grad, inputs, None, [not only_sums, True, True])
         if call in self.corrections:
             assert dx is not None
             scale, offset = (per_channel(vector, dx) for vector in self.corrections[call][place])
@@ -143,17 +215,7 @@ class Backward:
         else:
             totals = self.norm_sums.setdefault(call, {})
             totals[place] = torch.stack(sums).add_(totals[place]) if place in totals else torch.stack(sums)  # type: ignore[arg-type]
-        return () if only_sums else (grad if later else dx, *sums)
-
-    def _defers_gain(self, call: StepRunner, grad: Tensor) -> bool:
-        """Whether a norm's second pass applies its gain too, which spares the first a trip through memory."""
-        if call not in self.deferred:
-            steps, name = self.run.region.steps, call.step.inputs[0]
-            alone = sum(step.inputs.count(name) for step in steps) == 1
-            # A gradient that is passed on unchanged keeps its memory from being reused.
-            fresh = address(grad) not in self.incoming_memory
-            self.deferred[call] = len(self.run.tiling.tiles) > 1 and alone and fresh and scales_quickly(grad)
-        return self.deferred[call]
+        return () if only_sums else (dx, *sums)
 
     def _accumulate(self, name: str, part: Part, grad: Tensor, is_fresh: bool) -> None:
         tiling = self.run.tiling
@@ -163,6 +225,8 @@ class Backward:
             self._add_over_tiles(self.shared_grads, name, part, grad, is_fresh)
         elif tiling.axes:
             self._add_over_tiles(self.grads, name, part, grad, is_fresh)
+        elif name in self.chains:
+            self.chains[name].add_term(grad, is_fresh)
         else:
             sums = self.shared_grads if name in tiling.shared else self.grads
             sums[name] = sums[name] + grad if name in sums else grad
@@ -186,11 +250,7 @@ class Backward:
         corrections, source = norm.corrections(sums), self.run.sources[name]
         for part in self.run.tiling.parts[call.step.output]:
             target, place = take(results[name], part), norm.place(part)
-            through_statistics = source.affine(part, norm.sets[place].mean, *corrections[place])
-            if self.deferred[call]:
-                torch.addcmul(through_statistics, target, per_channel(norm.sets[place].gain, target), out=target)
-            else:
-                target.add_(through_statistics)
+            target.add_(source.affine(part, norm.sets[place].mean, *corrections[place]))
         if self.probe is not None:
             self.probe.see_correction(call, source, corrections)
 

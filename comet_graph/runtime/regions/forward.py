@@ -1,7 +1,7 @@
 """A region's forward pass: exact, a tile at a time, saving what the schedule asks for."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -9,6 +9,8 @@ from torch import Tensor
 from comet_graph.errors import CometError
 from comet_graph.runtime.kernels.norms import LiveNorm
 from comet_graph.runtime.regions.assembly import Collector
+from comet_graph.runtime.regions.chains import Chain, chains_for
+from comet_graph.runtime.regions.fused import FusedNorm
 from comet_graph.runtime.regions.runner import StepRunner
 from comet_graph.runtime.regions.schedule import Schedule
 from comet_graph.runtime.regions.slices import Part, address, cut, joined, shifted, take
@@ -24,7 +26,7 @@ class Storage(Protocol):
 
     def open(self, name: str, norm: LiveNorm | None, exact: bool) -> Stored: ...
 
-    def encode(self, stored: Stored, part: Part, value: Tensor) -> None: ...
+    def encode(self, stored: Stored, part: Part, value: Tensor, encoder: Callable[..., Any] | None = None) -> None: ...
 
 
 class Run:
@@ -39,6 +41,7 @@ class Run:
         self.calls = [StepRunner(g, schedule.new_kernel(g.step, by_sample), autocast) for g in self.tiling.steps]
         self.sources: dict[str, Source] = {}
         self.stored: dict[str, Stored] = {}  # the sources that this run writes
+        self.fused: dict[int, FusedNorm] = {}  # by the index of each step in a chain
         self.earlier: Sequence[Stored] = ()  # what the region before reads, to prefetch
 
     @property
@@ -48,13 +51,14 @@ class Run:
     def forward(self, storage: Storage, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
         region, tiling = self.region, self.tiling
         whole = dict(zip(region.arguments, tensors, strict=True))
-        self._begin(whole)
         self._open_sources(storage, whole)
+        self._begin(whole)
         self._keep_whole(storage, whole)
         collector = Collector(tiling, {name: whole[name] for name in region.consumes}, tensors, storage.pinned)
-        streams = _Streams(whole)
+        streams, writes = _Streams(whole), self._fuse()
+        room = _Room(self, whole, collector)
         for tile in tiling.tiles:
-            collector.add(self._forward_tile(storage, tile, streams), tile.unread)
+            collector.add(self._forward_tile(storage, tile, streams, writes, room), tile.unread)
         self._keep_whole(storage, collector.results)
         self._share_sources(storage)
         self.release_weights()
@@ -77,6 +81,22 @@ class Run:
             if isinstance(kernel, LiveNorm) and step.inputs[0] not in whole:
                 kernel.measure(self._rehearse(str(step.inputs[0]), whole))
 
+    def _fuse(self) -> dict[str, Stored]:
+        """Sets up the chains. Returns the stored values that they don't write themselves."""
+        writes, parts = dict(self.stored), self.tiling.parts
+        for chain in chains_for(self.schedule, self.tiling):
+            norm, code = self.calls[chain.norm], None
+            stored = writes.get(chain.input)
+            if (
+                isinstance(stored, Normalised)
+                and stored.norm is norm.kernel
+                and parts[chain.input] == parts[norm.step.output]
+            ):
+                code = stored
+                del writes[chain.input]
+            self.fused.update(dict.fromkeys(chain.steps, FusedNorm(chain, self.calls, code)))
+        return writes
+
     def _rehearse(self, name: str, whole: Mapping[str, Tensor]) -> Iterator[tuple[Part, Tensor]]:
         """The tiles of a value that never exists whole, computed an extra time and with nothing saved."""
         steps, streams = self.schedule.leading_to(name), _Streams(whole)
@@ -84,42 +104,48 @@ class Run:
         for kernel in kernels:
             kernel.has_backward = False
         for tile in self.tiling.tiles:
-            for action, call, value in self._compute(tile, streams, steps):
-                if call.step.output == name:
-                    yield action.part, value
+            for action in tile.actions:
+                if action.index in steps:
+                    step = self.calls[action.index].step
+                    streams.extend(step.output, action.part, self._compute(action, streams))
+                    if step.output == name:
+                        yield action.part, streams.read(name, action.part)
+                streams.drop(action.finished)
         for kernel in kernels:
             kernel.has_backward = True
 
-    def _compute(
-        self, tile: Tile, streams: "_Streams", steps: Collection[int] | None = None
-    ) -> Iterator[tuple[Action, StepRunner, Tensor]]:
-        for action in tile.actions:
-            if steps is None or action.index in steps:
-                call = self.calls[action.index]
-                name = call.step.output
-                value = call.forward(action.part, list(map(streams.read, call.step.inputs, action.inputs)))
-                yield action, call, value
-                streams.extend(name, action.part, value)
-                del value
-            for name, start in action.finished:
-                streams.drop(name, start)
+    def _compute(self, action: Action, streams: "_Streams") -> Tensor:
+        call = self.calls[action.index]
+        return call.forward(action.part, list(map(streams.read, call.step.inputs, action.inputs)))
 
-    def _forward_tile(self, storage: Storage, tile: Tile, streams: "_Streams") -> dict[str, tuple[Part, Tensor]]:
+    def _forward_tile(
+        self, storage: Storage, tile: Tile, streams: "_Streams", writes: Mapping[str, Stored], room: "_Room"
+    ) -> dict[str, tuple[Part, Tensor]]:
         region, results = self.region, {}
         for name in region.inputs:
-            if name in tile.parts and name in self.stored and not isinstance(self.stored[name], Kept):
-                storage.encode(self.stored[name], tile.parts[name], streams.read(name, tile.parts[name]))
-        for action, call, value in self._compute(tile, streams):
-            name = call.step.output
-            if name in region.outputs:
+            if name in writes and name in tile.parts and not isinstance(writes[name], Kept):
+                storage.encode(writes[name], tile.parts[name], streams.read(name, tile.parts[name]))
+        for action in tile.actions:
+            if (fused := self.fused.get(action.index)) is None:
+                value = self._compute(action, streams)
+            else:
+                fused.hold(action.index, streams.read, action.inputs)
+                if action.index != fused.chain.steps[-1]:
+                    streams.drop(action.finished)
+                    continue
+                value = fused.forward(action.part, storage.encode, room.for_output)
+            name = region.steps[action.index].output
+            if name in region.outputs and name not in room.collector.placed:
                 results[name] = action.part, value
-            if (stored := self.stored.get(name)) is not None:
+            if (stored := writes.get(name)) is not None:
                 if not isinstance(stored, Kept):
                     storage.encode(stored, action.part, value)
-                elif name not in results:
+                elif name not in region.outputs:
                     stored.write(action.part, value)
                     storage.pinned.add(address(value))
+            streams.extend(name, action.part, value)
             del value
+            streams.drop(action.finished)
         return results
 
     def _keep_whole(self, storage: Storage, tensors: Mapping[str, Tensor]) -> None:
@@ -161,6 +187,26 @@ class Run:
             storage.sources.update({name: self.sources[name] for name in names if name in self.sources})
 
 
+class _Room:
+    """Finds memory for a chain's output: its place in a result, or an input that nothing reads again."""
+
+    def __init__(self, run: Run, arguments: Mapping[str, Tensor], collector: Collector) -> None:
+        self.region, self.arguments, self.collector = run.region, arguments, collector
+        self.in_place: dict[str, bool] = {}
+
+    def for_output(self, chain: Chain, part: Part, x: Tensor) -> Tensor:
+        if chain.output in self.region.outputs:
+            placed = self.collector.place(chain.output, part, x, self._busy(chain))
+            return torch.empty_like(x) if placed is None else placed
+        if chain.input not in self.in_place:
+            is_last = chain.input in self.region.consumes and chain.input in chain.sole_reader_of
+            self.in_place[chain.input] = is_last and self.collector.may_overwrite(x, self._busy(chain))
+        return x if self.in_place[chain.input] else torch.empty_like(x)
+
+    def _busy(self, chain: Chain) -> set[int]:
+        return {address(self.arguments[name]) for name in self.region.inputs if name not in chain.sole_reader_of}
+
+
 class _Streams:
     """The stretch of each inner value that is alive."""
 
@@ -182,13 +228,14 @@ class _Streams:
             part, value = part._replace(span=(held.span[0], part.span[1])), joined([earlier, value], part.axis)
         self.alive[name] = part, value
 
-    def drop(self, name: str, start: int | None) -> None:
-        """Keeps only the rows from `start` on, in memory of their own."""
-        if name not in self.alive:
-            return
-        held, value = self.alive[name]
-        if start is None or (held.axis is not None and start >= held.span[1]):
-            del self.alive[name]
-        elif held.axis is not None:
-            span = max(start, held.span[0]), held.span[1]
-            self.alive[name] = held._replace(span=span), cut(value, held.axis, shifted(span, held.span[0])).clone()
+    def drop(self, finished: Sequence[tuple[str, int | None]]) -> None:
+        """Keeps only each value's rows from the given one on, in memory of their own."""
+        for name, start in finished:
+            if name not in self.alive:
+                continue
+            held, value = self.alive[name]
+            if start is None or (held.axis is not None and start >= held.span[1]):
+                del self.alive[name]
+            elif held.axis is not None:
+                span = max(start, held.span[0]), held.span[1]
+                self.alive[name] = held._replace(span=span), cut(value, held.axis, shifted(span, held.span[0])).clone()

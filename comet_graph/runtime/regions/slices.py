@@ -1,5 +1,6 @@
 """Parts of a value: a range of rows and, inside one sample, a range along one more axis."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -103,11 +104,21 @@ def moved(tensor: Tensor, axis: int, held: Span, wanted: Span) -> Tensor:
 
 def empty_like(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
     """Another shape, with its axes in the same order in memory, and the batch outermost."""
-    strides, sizes = tensor.stride(), tensor.shape
+    return tensor.new_empty_strided(shape, strides_like(tensor, shape), dtype=dtype)
+
+
+def strides_like(tensor: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return _strides(tensor.shape, tensor.stride(), shape)
+
+
+@functools.lru_cache(maxsize=4096)
+def _strides(sizes: tuple[int, ...], strides: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
     # An axis that is one long here ties with the axis outside it, unless it is the one that grows.
     order = sorted(range(1, len(shape)), key=lambda axis: (-strides[axis], sizes[axis] == shape[axis] == 1))
-    layout = (0, *order)[: len(shape)]
-    return torch.empty_permuted(shape, layout, dtype=dtype or tensor.dtype, device=tensor.device)
+    found, stride = [0] * len(shape), 1
+    for axis in reversed((0, *order)[: len(shape)]):
+        found[axis], stride = stride, stride * max(shape[axis], 1)
+    return tuple(found)
 
 
 def joined(pieces: list[Tensor], axis: int) -> Tensor:

@@ -3,7 +3,7 @@
 import contextlib
 import zlib
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -80,12 +80,14 @@ class Tape:
             return Normalised(name, bound, seed, norm, self.edges[name].grid == "split")
         return Coded(name, bound, seed)
 
-    def encode(self, stored: Stored, part: Part, value: Tensor) -> None:
+    def encode(self, stored: Stored, part: Part, value: Tensor, encoder: Callable[..., Any] | None = None) -> None:
         assert isinstance(stored, Coded)
+        inspector = self.manager.inspector
+        exact = value.clone() if inspector and encoder else value  # a fused encoder may write over its input
         self.manager.before_encoding(stored, part, value)
-        stored.write(part, value)
-        if self.manager.inspector is not None:
-            self.manager.inspector(stored, part, value)
+        stored.write(part, value, encoder)
+        if inspector is not None:
+            inspector(stored, part, exact)
 
     def _settle(self, run: Run, tensors: Sequence[Tensor]) -> None:
         if self.current.exact:
@@ -186,7 +188,7 @@ def _on_one_device(region: Region, tensors: Sequence[Tensor]) -> tuple[Tensor, .
 
 def _meter(manager: Manager, run: Run) -> None:
     for name, stored in run.stored.items():
-        manager.usage[name] = (stored.raw_bytes, stored.nbytes)
+        manager.usage[name] = (stored.raw_bytes, stored.expected_bytes)
     for call in run.calls:
         if noted := call.kernel.mask_bytes():
             manager.mask_bytes[call.step.output] = noted

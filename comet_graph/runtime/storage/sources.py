@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from comet_graph import codec
+from comet_graph.codec import Vector
 from comet_graph.errors import CometError
 from comet_graph.runtime.bounds.state import Bound
 from comet_graph.runtime.kernels.base import per_channel
@@ -82,6 +83,11 @@ class Stored(Source):
         return self.spilled_bytes + sum(item.nbytes for item in self.chunks.items.values())
 
     @property
+    def expected_bytes(self) -> int:
+        """`nbytes`, for reports. A GPU's may be those of the step before, so that nothing waits."""
+        return self.nbytes
+
+    @property
     def allocated_bytes(self) -> int:
         """At least `nbytes`, and known without waiting for the device."""
         return self.raw_bytes
@@ -144,24 +150,31 @@ class Coded(Stored):
         self.elements = 0
 
     @property
+    def expected_bytes(self) -> int:
+        return self.spilled_bytes + sum([packed.expected_bytes for packed in self.chunks.items.values()])
+
+    @property
     def allocated_bytes(self) -> int:
         return sum(packed.buffer.data.numel() for packed in self.chunks.items.values())
 
-    def origin(self, part: Part) -> Tensor | None:
-        return None
-
     def unit(self, part: Part, value: Tensor) -> Tensor | float:
         """What the bound is a multiple of. Taken per tile and on the device, so nothing is read back."""
-        return codec.statistics(value)[0].clamp(min=1e-30) if self.bound.relative else 1.0
+        return codec.rms_step(value, 1.0) if self.bound.relative else 1.0
 
     def grid(self, part: Part, value: Tensor) -> codec.Grid:
-        seed = None if self.seed is None else codec.mix(self.seed, (part.rows or (0,))[0] + (part.span[0] << 32))
-        below = self.bound.below_factor if self.symbols is codec.Symbols.SPLIT else 1.0
-        return codec.Grid(2 * self.bound.value * self.unit(part, value), self.origin(part), self.symbols, below, seed)
+        step = 2 * self.bound.value
+        return codec.Grid(
+            codec.rms_step(value, step) if self.bound.relative else step, None, self.symbols, 1.0, self._seed(part)
+        )
 
-    def write(self, part: Part, value: Tensor) -> None:
-        self.chunks.items[part] = codec.encode(value, self.grid(part, value), self.bound.coder)
-        self.raw_bytes += tensor_bytes(value)
+    def _seed(self, part: Part) -> int | None:
+        return None if self.seed is None else codec.mix(self.seed, (part.rows or (0,))[0] + (part.span[0] << 32))
+
+    def write(self, part: Part, value: Tensor, encoder: Callable[..., codec.Packed] | None = None) -> None:
+        """An `encoder` takes the place of `codec.encode`, and its arguments after the value."""
+        how = (self.grid(part, value), self.bound.coder, (self.name, len(self.chunks.items)))
+        self.chunks.items[part] = codec.encode(value, *how) if encoder is None else encoder(*how)
+        self.raw_bytes += value.nbytes
         self.elements += value.numel()
 
     def read(self, reader: Reader, part: Part) -> Tensor:
@@ -177,23 +190,28 @@ class Normalised(Coded):
         super().__init__(name, bound, seed)
         self.norm = norm
         self.symbols = codec.Symbols.SPLIT if split else codec.Symbols.PLAIN
-        self.origins, self.units = [], []  # for each of the norm's sets of statistics
-        for statistics in norm.sets:
-            # An absolute bound holds for the normalised value too, or narrow channels would be all noise.
-            units = statistics.batch_std if bound.relative else statistics.batch_std.clamp(max=1.0)
-            origin, sign = statistics.threshold() if split else (statistics.batch_mean, None)
-            self.origins.append(origin.float())
-            self.units.append((units if sign is None else units * sign).float())
+        # An absolute bound holds for the normalised value too, or narrow channels would be all noise.
+        norm.grid = (2 * bound.value, bound.relative, split)
 
-    def origin(self, part: Part) -> Tensor | None:
-        return self.origins[self.norm.place(part)]
+    @property
+    def units(self) -> list[Tensor]:
+        """For each of the norm's sets of statistics."""
+        return [statistics.table[Vector.UNITS].float() for statistics in self.norm.sets]
+
+    def vector(self, part: Part, vector: Vector) -> Tensor:
+        return self.norm.sets[self.norm.place(part)].table[vector]
 
     def unit(self, part: Part, value: Tensor) -> Tensor | float:
-        return self.units[self.norm.place(part)]
+        return self.vector(part, Vector.UNITS).float()
+
+    def grid(self, part: Part, value: Tensor) -> codec.Grid:
+        below = self.bound.below_factor if self.symbols is codec.Symbols.SPLIT else 1.0
+        step, origin = self.vector(part, Vector.STEP), self.vector(part, Vector.ORIGIN)
+        return codec.Grid(step, origin, self.symbols, below, self._seed(part))
 
     def affine(self, part: Part, mean: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
         """Straight from the code, in one pass."""
-        offset = torch.addcmul(offset, scale, self.origins[self.norm.place(part)] - mean)
+        offset = torch.addcmul(offset, scale, self.vector(part, Vector.ORIGIN) - mean)
         decode = partial(codec.decode, scale=scale.float(), offset=offset.float())
         return self.chunks.gather(part, lambda packed, _, wanted: unpacked(packed, wanted, decode))
 
@@ -219,10 +237,8 @@ class NormOutput(Source):
     def _decoder(self, part: Part) -> Callable[..., Tensor]:
         place = self.code.norm.place(part)
         if place not in self.decoders:
-            statistics = self.code.norm.sets[place]
-            offset = torch.addcmul(statistics.bias, statistics.gain, self.code.origins[place] - statistics.mean)
-            vectors = {"scale": statistics.gain.float(), "offset": offset.float()}
-            self.decoders[place] = partial(codec.decode, rectify=self.rectify, **vectors)
+            scale, offset = self.code.vector(part, Vector.GAIN), self.code.vector(part, Vector.OUTPUT_AT_ORIGIN)
+            self.decoders[place] = partial(codec.decode, scale=scale, offset=offset, rectify=self.rectify)
         return self.decoders[place]
 
 
