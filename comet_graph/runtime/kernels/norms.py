@@ -217,7 +217,8 @@ class TiledGroupNorm(LiveNorm):
         if vector.shape[-1] == self.groups:
             return vector
         grouped = vector.unflatten(-1, (self.groups, -1))
-        return grouped.mean(-1, keepdim=True).expand_as(grouped).flatten(-2)
+        # In memory of its own: BatchNorm's backward misreads a vector whose stride is 0.
+        return grouped.mean(-1, keepdim=True).expand_as(grouped).contiguous().flatten(-2)
 
     def compute(self, inputs: Inputs) -> Tensor:
         return GroupNorm(self.groups, self.eps).plain(inputs)

@@ -123,6 +123,7 @@ class Tiling:
 
     def _tile(self, rows: Span | None, made: Mapping[str, Span]) -> Tile:
         parts = {name: Part(rows, self.axes.get(name), span) for name, span in made.items()}
+        parts |= {name: WHOLE for name in made if not self.shapes[name]}  # a loss has no rows
         actions = [
             Action(index, parts[step.step.output], step.input_parts(parts[step.step.output]) or ())
             for index, step in enumerate(self.steps)
