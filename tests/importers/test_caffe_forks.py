@@ -66,7 +66,9 @@ def side_output(pad, crop):
 def test_a_bare_crop_warns_where_the_forks_would_align_it(pad, fields, offset, tmp_path):
     with warnings.catch_warnings(record=True, action="always") as caught:
         read_text(tmp_path, side_output(pad, layer("Crop", "out", "up data", fields)))
-    assert [f"crop_param {{ offset: {offset} }}` to: out" in str(w.message) for w in caught] == [True] * bool(offset)
+    assert [
+        f"'out' is shifted until you add `crop_param {{ offset: {offset} }}`" in str(w.message) for w in caught
+    ] == [True] * bool(offset)
 
 
 def test_a_bare_crop_that_is_aligned_already_is_quiet(tmp_path):
