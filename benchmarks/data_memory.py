@@ -1,6 +1,6 @@
 """Shows that `train` needs no more memory when its data grows tenfold. Linux.
 
-    python benchmarks/data_memory.py [--samples 4000] [--workers 2] [--folder SCRATCH]
+    python benchmarks/data_memory.py [--samples 4000] [--workers 2] [--folder SCRATCH] [--format HDF5]
 
 Each run is a whole epoch of a network so small that reading is all that could take memory. The figures are peak
 resident memory, which counts the pages of mapped files too. An .npz file, which is read whole, is there to compare.
@@ -88,10 +88,11 @@ def peaks(scratch: Path, kind: str, count: int, workers: int) -> list[str]:
 @click.option("--samples", default=4000, help="Of 48 KiB each, in the smaller set.")
 @click.option("--workers", default=2)
 @click.option("--folder", type=click.Path(exists=True, file_okay=False), help="On a disk, with room for the data.")
-def main(samples: int, workers: int, folder: str | None) -> None:
+@click.option("--format", "kinds", type=click.Choice(list(WRITERS)), multiple=True, help="Default: all.")
+def main(samples: int, workers: int, folder: str | None, kinds: tuple[str, ...]) -> None:
     samples = max(1, samples // len(PICTURES)) * len(PICTURES)
     click.echo(f"{'format':8}{'data MiB':>10}{'trainer MiB':>14}{'worker MiB':>13}")
-    for kind in WRITERS:
+    for kind in kinds or WRITERS:
         for count in (samples, 10 * samples):
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
                 trainer, worker = peaks(Path(scratch), kind, count, workers)
