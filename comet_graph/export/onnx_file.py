@@ -1,6 +1,5 @@
 """Saves a graph as an ONNX file."""
 
-import tempfile
 from pathlib import Path
 
 import onnx
@@ -8,6 +7,7 @@ import onnx_ir as ir
 
 from comet_graph.errors import CometError
 from comet_graph.export.tensors import state_values
+from comet_graph.files import replacing
 
 _LARGEST_INLINE = 2**31 - 2**27  # protobuf's limit, less room for the nodes
 
@@ -28,9 +28,7 @@ def replace_onnx(model: ir.Model, path: Path) -> None:
     """Like `write_onnx`, but a failure leaves whatever was there."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as staging:
-            write_onnx(model, Path(staging) / path.name)
-            for written in sorted(Path(staging).iterdir(), reverse=True):  # the data before the file that names it
-                written.replace(path.with_name(written.name))
+        with replacing(path) as partial:
+            write_onnx(model, partial)
     except OSError as error:
         raise CometError(f"Can't write {path}: {error.strerror}. Choose another place.") from error

@@ -18,8 +18,8 @@ def print_keys(file: str, stride: int, with_values: bool) -> None:
         with lmdb.open(file, subdir=False, readonly=True, lock=False) as database, database.begin() as reading:
             cursor = reading.cursor()
             cursor.set_range(start)
-            records = itertools.islice(cursor.iternext(values=with_values), step + 1)
-            keys = [record[0] if with_values else record for record in records]
+            every = (key for key, _ in cursor) if with_values else cursor.iternext(values=False)
+            keys = list(map(bytes, itertools.islice(every, step + 1)))
         if any(first >= second for first, second in itertools.pairwise(keys)):
             sys.exit("its keys are out of order")
         for key in keys[:step:stride]:
