@@ -3,17 +3,23 @@
 import inspect
 from pathlib import Path
 
-from comet_graph.passes.lower.onnx_rules import RULES
+from comet_graph.passes.lower import onnx_layout_rules, onnx_rules
 from comet_graph.runtime.kernels import KERNELS
 from comet_graph.runtime.kernels.base import Kernel
 from comet_graph.runtime.operators.registry import OPERATORS, Operator
 
 PAGE = Path(__file__).with_name("operators.md")
 MARKER = "<!-- docs/make_operators.py writes everything below this line. -->"
+LOWERED = {name: kernels for name, (kernels, _) in (onnx_rules.RULES | onnx_layout_rules.RULES).items()} | {
+    "Attention": "attention",
+    "RotaryEmbedding": "rotary",
+    "SoftmaxCrossEntropyLoss": "linear_cross_entropy",
+    "Split": "slice",
+}
 
 
 def operator_row(name: str, operator: Operator) -> str:
-    kernels = "attention" if name == "Attention" else RULES.get(name, ("",))[0]
+    kernels = LOWERED.get(name, "")
     label = f"{operator.domain}::{name}" if operator.domain else name
     keeps = operator.keeps.value + (" (a view)" if operator.view else "")
     return f"| {label} | {'region' if kernels else 'generic'} | {kernels} | {keeps} |"

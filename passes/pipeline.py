@@ -26,6 +26,9 @@ from comet_graph.passes.lower.fuse_keras_norm import fuse_keras_norm
 from comet_graph.passes.lower.fuse_layer_norm import fuse_layer_norm
 from comet_graph.passes.lower.fuse_lrn import fuse_lrn
 from comet_graph.passes.lower.fuse_padding import fuse_padding
+from comet_graph.passes.lower.fuse_rotary import fuse_rotary
+from comet_graph.passes.lower.fuse_vocabulary_loss import fuse_vocabulary_loss
+from comet_graph.passes.lower.onnx_layout_rules import lower_layout
 from comet_graph.passes.lower.onnx_rules import lower_nodes
 from comet_graph.passes.lower.pool_before_relu import pool_before_relu
 from comet_graph.passes.lower.remove_identities import remove_identities
@@ -166,6 +169,11 @@ def lower(prepared: ir.Model) -> ir.Model:
     # Kernels that absorb a neighbour.
     run(fuse_padding, editor)
     run(fuse_affine, editor)
+
+    # What moves elements comes last, since the patterns above hold such operators.
+    run(lower_layout, editor)
+    run(fuse_rotary, editor)
+    run(fuse_vocabulary_loss, editor)
     run(drop_unused_constants, model.graph)
     return model
 

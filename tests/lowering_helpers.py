@@ -43,18 +43,42 @@ def avg_pool(x, *, kernel, stride, padding, ceil_mode, count_include_pad):
 
 def attention(q, k, v, mask=None, *, scale, causal, dropout):
     assert q.ndim == 4 and (mask is None or not mask.requires_grad)
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=bool(causal), scale=scale)
 
 
-def resize(x, *, scales, mode, align_corners):
-    corners = None if mode == "nearest" else bool(align_corners)
-    return F.interpolate(x, scale_factor=scales, mode=mode, align_corners=corners)
+def resize(x, *, scales, mode, align_corners, size=None):
+    return F.interpolate(x, size, None if size else scales, mode, None if mode == "nearest" else bool(align_corners))
+
+
+def pad_all(x, *, padding, mode="constant", value=None):
+    amounts = [padding[axis + side] for axis in reversed(range(x.ndim)) for side in (0, x.ndim)]
+    return F.pad(x, amounts if mode == "constant" else amounts[:-4], mode, value)
+
+
+def rotary(x, cos, sin, *, interleaved=0):
+    axis = -1 if interleaved else -2
+    a, b = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
+    return x * cos + torch.stack([-b, a], axis).flatten(-2) * sin
+
+
+def linear_cross_entropy(x, w, b, labels, weight=None, *, transposed, **options):
+    logits = F.linear(x, w.T if transposed else w, b).flatten(0, -2)
+    loss = F.cross_entropy(logits, labels.flatten(), weight, **options)
+    return loss.view(x.shape[:-1]) if loss.ndim else loss
 
 
 KERNELS = {
     **{function.__name__: function for function in (conv, conv_transpose, max_pool, avg_pool, attention, resize)},
     **{name: getattr(F, name) for name in ("relu", "sigmoid", "tanh", "silu", "hardswish", "softplus", "mish", "gelu")},
     **{name: getattr(torch, name) for name in ("add", "sub", "mul", "matmul", "softmax")},
+    "pad": pad_all,
+    "rotary": rotary,
+    "linear_cross_entropy": linear_cross_entropy,
+    "reshape": lambda x, *, shape: x.reshape([x.shape[int(n)] if isinstance(n, str) else n for n in shape]),
+    "slice": lambda x, *, axis, start, stop=None: x[(slice(None),) * axis + (slice(start, stop),)],
+    "cast": lambda x, *, dtype: x.to(getattr(torch, dtype)),
+    "affine": lambda x, *, scale, shift: x * scale + shift,
     "linear": lambda x, w, b=None, *, transposed: F.linear(x, w.T if transposed else w, b),
     "batch_norm": lambda x, w, b, mean, var, *, eps, momentum, frozen: F.batch_norm(x, mean, var, w, b, eps=eps),
     "layer_norm": lambda x, w=None, b=None, *, dims, eps: F.layer_norm(x, x.shape[-dims:], w, b, eps),

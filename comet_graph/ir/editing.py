@@ -1,7 +1,7 @@
 """Edits to a graph. Most work on any graph; `Editor` is for a prepared one, and keeps its sizes valid."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,9 +46,20 @@ def add_node(
     result: ir.Value,
 ) -> ir.Node:
     assert before.graph is not None
-    node = ir.node(op_type, inputs, attributes, domain=domain, name=name, outputs=[result])
+    node = ir.Node(domain, op_type, inputs, _converted(attributes), name=name, outputs=[result])
     before.graph.insert_before(before, node)
     return node
+
+
+def _converted(attributes: Mapping[str, Any]) -> Iterator[ir.Attr]:
+    for name, content in attributes.items():
+        # Left to infer what a list holds, onnx-ir takes a third of all lowering time.
+        kinds = set(map(type, content)) if isinstance(content, list | tuple) else None
+        if kinds == {int, str}:  # a reshape kernel's sizes; such a node is never saved
+            yield ir.Attr(name, ir.AttributeType.STRINGS, tuple(content))
+        elif content is not None:
+            is_ints = kinds is not None and kinds <= {int}
+            yield ir.convenience.convert_attribute(name, content, ir.AttributeType.INTS if is_ints else None)
 
 
 def set_inputs(node: ir.Node, values: Sequence[ir.Value | None]) -> None:
@@ -159,12 +170,8 @@ class Editor(Facts):
         node.resize_outputs(1)
         set_inputs(node, inputs)
         node.attributes.clear()
-        for name, content in attributes.items():
-            if content is not None:
-                # Left to infer that a list holds integers, onnx-ir takes a third of all lowering time.
-                integers = isinstance(content, list | tuple) and all(type(item) is int for item in content)
-                kind = ir.AttributeType.INTS if integers else None
-                node.attributes.add(ir.convenience.convert_attribute(name, content, kind))
+        for attribute in _converted(attributes):
+            node.attributes.add(attribute)
         prune_upstream(self.graph, [value.producer() for value in earlier])
 
     def bypass(self, node: ir.Node) -> None:
@@ -180,7 +187,14 @@ class Editor(Facts):
         prune_upstream(self.graph, [node])
 
     def insert(
-        self, before: ir.Node, op_type: str, inputs: Sequence[ir.Value], shape: Sizes, like: ir.Value, **attributes: Any
+        self,
+        before: ir.Node,
+        op_type: str,
+        inputs: Sequence[ir.Value | None],
+        shape: Sizes,
+        like: ir.Value,
+        /,
+        **attributes: Any,
     ) -> ir.Value:
         """Add a node whose output has the type of `like` and a name made from it."""
         name = self._fresh(f"{like.name}/{op_type}")
@@ -203,6 +217,13 @@ class Editor(Facts):
                 return self.insert(before, "Reshape", [value, target], [(0, size) for size in shape], value)
             source = operands(node)[0]
         return source
+
+    def unsqueezed(self, before: ir.Node, value: ir.Value, axes: list[int]) -> ir.Value:
+        shape = list(sizes(value))
+        for axis in axes:
+            shape.insert(axis, (0, 1))
+        chosen = self.new_constant(f"{value.name}/axes", np.array(axes, np.int64))
+        return self.insert(before, "Unsqueeze", [value, chosen], shape, value)
 
     def transposed(self, before: ir.Node, value: ir.Value, perm: Sequence[int]) -> ir.Value:
         """A value with its axes permuted, merged with a Transpose that made it."""

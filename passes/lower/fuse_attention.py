@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from comet_graph.ir.editing import Editor, KernelNode
 from comet_graph.ir.generic.attributes import keywords
-from comet_graph.ir.queries import either_order, fusable, is_a, operands, optional_operand, rank, sizes
+from comet_graph.ir.queries import either_order, fusable, is_a, made_by, operands, optional_operand, rank, sizes
 from comet_graph.passes.lower.algebra import unscaled
 
 _MASKED = -1e30  # a fill value that no score survives being added to
@@ -47,12 +47,43 @@ def _match(editor: Editor, node: ir.Node) -> KernelNode | None:
     if any(sizes(value)[:-2] != sizes(v)[:-2] for value in (scores.q, scores.k_transposed)):
         return None
     k = editor.transposed(node, scores.k_transposed, [*range(rank(v) - 2), rank(v) - 1, rank(v) - 2])
-    mask = _additive(editor, node, scores.masking) if scores.masking else scores.mask
-    attributes = {"scale": scores.scale, "causal": 0, "dropout": dropout}
+    causal = scores.masking is not None and _is_causal(editor, scores.masking)
+    mask = _additive(editor, node, scores.masking) if scores.masking and not causal else scores.mask
+    attributes = {"scale": scores.scale, "causal": int(causal), "dropout": dropout}
     if rank(v) == 4:
+        k, v = _unrepeated(editor, k, v)
         return KernelNode("attention", [scores.q, k, v, mask and _with_rank_four(editor, node, mask)], attributes)
     _with_one_head(editor, node, [scores.q, k, v] + ([mask] if mask else []), attributes)
     return None
+
+
+def _unrepeated(editor: Editor, k: ir.Value, v: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """Grouped-query attention copies each key and value head for its group of queries. The kernel shares them."""
+    sources = []
+    for value in (k, v):
+        merged = made_by(value, "Reshape")
+        copied = merged and made_by(merged.inputs[0], "Expand")
+        opened = copied and made_by(copied.inputs[0], "Unsqueeze")
+        if not copied or not opened or rank(source := operands(opened)[0]) != 4 or not editor.size(source, 1):
+            return k, v
+        (rows, heads, *rest), groups = sizes(source), sizes(copied.outputs[0])
+        if editor.ints(opened.inputs[1]) not in ([2], [-3]) or (*groups[:2], *groups[3:]) != sizes(source):
+            return k, v
+        if sizes(value) != (rows, (0, heads[1] * groups[2][1]), *rest):
+            return k, v
+        sources.append(source)
+    return (sources[0], sources[1]) if sizes(sources[0])[1] == sizes(sources[1])[1] else (k, v)
+
+
+def _is_causal(editor: Editor, where: ir.Node) -> bool:
+    """Whether it keeps the scores at `arange(keys) <= arange(queries)[:, None]`, and gives the rest no chance."""
+    test = made_by(where.inputs[0], "LessOrEqual")
+    column = test and made_by(test.inputs[1], "Unsqueeze")
+    if not test or not column or editor.ints(column.inputs[1]) not in ([1], [-1]) or not editor.scalar(where.inputs[2]):
+        return False
+    ranges = [made_by(value, "Range") for value in (column.inputs[0], test.inputs[0])]
+    counts_up = all(node and [editor.scalar(node.inputs[k]) for k in (0, 2)] == [0, 1] for node in ranges)
+    return counts_up and sizes(test.outputs[0]) == sizes(where.outputs[0])[-2:]
 
 
 def _before_dropout(editor: Editor, weights: ir.Value) -> tuple[ir.Value, float]:
@@ -113,21 +144,13 @@ def _select(editor: Editor, before: ir.Node, condition: ir.Value, fills: list[fl
     return editor.insert(before, "Where", [condition, *constants], sizes(condition), like)
 
 
-def _unsqueezed(editor: Editor, before: ir.Node, value: ir.Value, axes: list[int]) -> ir.Value:
-    shape = list(sizes(value))
-    for axis in axes:
-        shape.insert(axis, (0, 1))
-    chosen = editor.new_constant(f"{value.name}/axes", np.array(axes, np.int64))
-    return editor.insert(before, "Unsqueeze", [value, chosen], shape, value)
-
-
 def _with_rank_four(editor: Editor, before: ir.Node, mask: ir.Value) -> ir.Value:
-    return mask if rank(mask) == 4 else _unsqueezed(editor, before, mask, list(range(4 - rank(mask))))
+    return mask if rank(mask) == 4 else editor.unsqueezed(before, mask, list(range(4 - rank(mask))))
 
 
 def _with_one_head(editor: Editor, node: ir.Node, inputs: list[ir.Value], attributes: dict) -> None:
     """Attention on [rows, length, width], where the heads are part of the rows."""
-    inputs = [_unsqueezed(editor, node, x, [1]) if rank(x) == 3 else _with_rank_four(editor, node, x) for x in inputs]
+    inputs = [editor.unsqueezed(node, x, [1]) if rank(x) == 3 else _with_rank_four(editor, node, x) for x in inputs]
     rows, *rest = sizes(node.outputs[0])
     y = editor.insert(node, "attention", inputs, [rows, (0, 1), *rest], node.outputs[0], **attributes)
     editor.redefine(node, "Squeeze", [y, editor.new_constant(f"{y.name}/axes", np.array([1], np.int64))], {})
@@ -136,19 +159,35 @@ def _with_one_head(editor: Editor, node: ir.Node, inputs: list[ir.Value], attrib
 def _lower_operator(editor: Editor, node: ir.Node) -> KernelNode | None:
     found, (q, k, v), mask = keywords(node), operands(node)[:3], optional_operand(node, 3)
     is_plain = not found.get("softcap") and all(found.get(f"{side}_window_size", -1) < 0 for side in ("left", "right"))
-    if not is_plain or any(node.inputs[4:]) or rank(q) != 4 or not editor.is_activation(q):
+    if not is_plain or any(node.inputs[4:]) or not editor.is_activation(q) or not editor.size(v, -1):
         return None
-    if any(sizes(value)[:2] != sizes(q)[:2] or value.dtype != q.dtype for value in (k, v)):
+    if any(sizes(x)[:1] != sizes(q)[:1] or rank(x) != rank(q) or x.dtype != q.dtype for x in (k, v)):
         return None
-    width, causal = editor.size(q, 3), found.get("is_causal", 0)
+    is_packed, causal = rank(q) == 3, found.get("is_causal", 0)
+    width = (editor.size(q, -1) or 0) // (found["q_num_heads"] if is_packed else 1)
     scale = found.get("scale", width**-0.5 if width else 0)
-    if scale <= 0:
+    if scale <= 0 or (is_packed and not width):
         return None
     if mask is not None:
-        is_usable = mask.dtype in (q.dtype, ir.DataType.BOOL) and sizes(mask)[-1:] == sizes(k)[2:3]
+        is_usable = mask.dtype in (q.dtype, ir.DataType.BOOL) and sizes(mask)[-1:] == sizes(k)[-2:-1]
         if causal or not is_usable or editor.may_need_gradient(mask):
             return None
         if mask.dtype == ir.DataType.BOOL:
             mask = _select(editor, node, mask, [0, -math.inf], q)
         mask = _with_rank_four(editor, node, mask)
-    return KernelNode("attention", [q, k, v, mask], {"scale": scale, "causal": causal, "dropout": 0.0})
+    attributes = {"scale": scale, "causal": causal, "dropout": 0.0}
+    if not is_packed:
+        return KernelNode("attention", [q, k, v, mask], attributes)
+    counts = [found["q_num_heads"], found["kv_num_heads"], found["kv_num_heads"]]
+    q, k, v = (_as_heads(editor, node, x, count) for x, count in zip((q, k, v), counts, strict=True))
+    y = editor.insert(node, "attention", [q, k, v] + [mask] * bool(mask), [*sizes(q)[:3], sizes(v)[3]], q, **attributes)
+    joined = editor.transposed(node, y, [0, 2, 1, 3])
+    return KernelNode("reshape", [joined], {"shape": ["0", "1", -1]})
+
+
+def _as_heads(editor: Editor, before: ir.Node, x: ir.Value, count: int) -> ir.Value:
+    rows, length, (_, features) = sizes(x)
+    split = editor.insert(
+        before, "reshape", [x], [rows, length, (0, count), (0, features // count)], x, shape=["0", "1", count, -1]
+    )
+    return editor.transposed(before, split, [0, 2, 1, 3])

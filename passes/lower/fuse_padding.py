@@ -16,9 +16,13 @@ def fuse_padding(editor: Editor) -> None:
 def constant_padding(editor: Editor, value: ir.Value) -> tuple[ir.Value, list[int], float] | None:
     """The input, the pads of every axis and the fill value of a Pad that only one node reads."""
     node = fusable(value, "Pad")
-    if node is None or keywords(node).get("mode", "constant") != "constant":
-        return None
-    count, amounts = rank(value), editor.ints(node.inputs[1])
+    padding = padding_of(editor, node) if node and keywords(node).get("mode", "constant") == "constant" else None
+    return (operands(node)[0], *padding) if node and padding else None
+
+
+def padding_of(editor: Editor, node: ir.Node) -> tuple[list[int], float] | None:
+    """The pads of every axis and the fill value of a Pad, if they are constant and crop nothing."""
+    count, amounts = rank(node.outputs[0]), editor.ints(node.inputs[1])
     fill = 0.0 if optional_operand(node, 2) is None else editor.scalar(node.inputs[2])
     axes = list(range(count)) if optional_operand(node, 3) is None else editor.ints(node.inputs[3])
     if not amounts or not axes or fill is None or min(amounts) < 0:
@@ -26,7 +30,7 @@ def constant_padding(editor: Editor, value: ir.Value) -> tuple[ir.Value, list[in
     pads = [0] * (2 * count)
     for i, axis in enumerate(axes):
         pads[axis % count], pads[count + axis % count] = amounts[i], amounts[len(axes) + i]
-    return operands(node)[0], pads, fill
+    return pads, fill
 
 
 def _match(editor: Editor, node: ir.Node) -> KernelNode | None:

@@ -43,7 +43,7 @@ def lower_node(editor: Editor, node: ir.Node) -> KernelNode | None:
         return None
     if any(annotations.sizes(value) is None or (0, 0) in sizes(value) for value in (*operands(node), node.outputs[0])):
         return None
-    if node.op_type not in ("Add", "Mul", "Sum", "Concat") and not editor.is_activation(operands(node)[0]):
+    if node.op_type not in ("Add", "Sub", "Mul", "Sum", "Concat") and not editor.is_activation(operands(node)[0]):
         return None
     return RULES[node.op_type][1](editor, node)
 
@@ -93,7 +93,16 @@ def _commutative(editor: Editor, node: ir.Node) -> KernelNode | None:
 
 
 def _sub(editor: Editor, node: ir.Node) -> KernelNode | None:
-    return KernelNode("sub", node.inputs) if _has_rows(editor, operands(node)[0], node.outputs[0]) else None
+    (a, b), result = operands(node), node.outputs[0]
+    if _has_rows(editor, a, result):
+        return KernelNode("sub", node.inputs)
+    number = editor.scalar(a)
+    is_complement = number is not None and _has_rows(editor, b, result)
+    return KernelNode("affine", [b], {"scale": -1.0, "shift": number}) if is_complement else None
+
+
+def _neg(editor: Editor, node: ir.Node) -> KernelNode:
+    return KernelNode("affine", node.inputs, {"scale": -1.0, "shift": 0.0})
 
 
 def _div(editor: Editor, node: ir.Node) -> KernelNode | None:
@@ -215,7 +224,8 @@ RULES: dict[str, tuple[str, Rule]] = {
     "PRelu": ("prelu", _prelu),
     "Add": ("add", _commutative),
     "Mul": ("mul", _commutative),
-    "Sub": ("sub", _sub),
+    "Sub": ("sub, affine", _sub),
+    "Neg": ("affine", _neg),
     "Div": ("mul", _div),
     "Sum": ("add", _sum),
     "Concat": ("concat", _along_axis),

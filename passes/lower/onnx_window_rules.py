@@ -76,9 +76,12 @@ def resize(editor: Editor, node: ir.Node) -> KernelNode | None:
     if found.get("antialias") or found.get("exclude_outside") or found.get("cubic_coeff_a", -0.75) != -0.75:
         return None
     # Whole factors are those for which torch and ONNX agree on sizes and positions at every input size.
-    if not all(scale >= 1 and scale.is_integer() for scale in scales):
-        return None
     mode, coordinates = found.get("mode", "nearest"), found.get("coordinate_transformation_mode", "half_pixel")
+    size = None
+    if not all(scale >= 1 and scale.is_integer() for scale in scales):
+        size = None if mode == "nearest" else _exact_size(editor, node, scales)
+        if size is None:
+            return None
     is_centred = coordinates in ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
     if mode == "nearest":
         rounding = found.get("nearest_mode", "round_prefer_floor")
@@ -95,7 +98,15 @@ def resize(editor: Editor, node: ir.Node) -> KernelNode | None:
     else:
         name = None
     attributes = {"scales": scales[2:], "mode": name, "align_corners": int(coordinates == "align_corners")}
-    return KernelNode("resize", [x], attributes) if name else None
+    return KernelNode("resize", [x], attributes | {"size": size}) if name else None
+
+
+def _exact_size(editor: Editor, node: ir.Node, scales: list[float]) -> list[int] | None:
+    """They also agree on interpolating between fixed sizes, where neither has anything to round."""
+    before, after = editor.shape(operands(node)[0], 2), editor.shape(node.outputs[0], 2)
+    if before is None or after is None or min(after) < 2:
+        return None
+    return after if [new / old for new, old in zip(after, before, strict=True)] == scales[2:] else None
 
 
 def _scales(editor: Editor, node: ir.Node) -> list[float] | None:

@@ -56,7 +56,7 @@ def fused(body, outputs="y", **weights):
         # Near misses.
         ("g = HardSigmoid (x)  y = Mul (x, g)", "hardsigmoid mul"),
         ("a = Div (x, two)  e = Erf (a)  g = Add (e, one)  h = Mul (x, g)  y = Mul (h, half)", "mul Erf add mul mul"),
-        ("p = Pad (x, pads)  y = MaxPool <kernel_shape=[3,3]> (p)", "Pad max_pool"),
+        ("p = Pad (x, pads)  y = MaxPool <kernel_shape=[3,3]> (p)", "pad max_pool"),
         (f"{SCORES}  p = Softmax <axis=2> (s)  y = MatMul (p, x)", "transpose matmul softmax matmul"),
         (f"m = ReduceMean (x, middle)  d = Sub (x, m)  {SPREAD}  y = Div (d, r)", "mean sub rms_norm"),
     ],
@@ -81,7 +81,7 @@ def test_pattern(body, expected):
         ("h = Conv (x, w)  y = Add (h, b)", {"w": (3, 2, 1, 1), "b": (3, 1, 1)}, "Reshape conv"),
         ("h = Conv (x, w)  y = Add (h, b)", {"w": (4, 2, 1, 1), "b": (4,)}, "conv add"),
         ("p = Pad (x, pads)  y = Conv <pads=[0,1,0,0]> (p, w)", {"w": (3, 2, 3, 3)}, "conv"),
-        ("p = Pad (x, pads, one)  y = Conv (p, w)", {"w": (3, 2, 3, 3)}, "Pad conv"),
+        ("p = Pad (x, pads, one)  y = Conv (p, w)", {"w": (3, 2, 3, 3)}, "pad conv"),
         (f"{SCORES}  z = Add (s, b)  {WEIGH}", {"b": (2, 5, 5)}, "transpose matmul add softmax matmul"),
     ],
 )

@@ -116,7 +116,8 @@ def _activate(new: Expansion, x: Value, name: str, settings: dict[str, Any]) -> 
         return new.op("Mul", x, new.op("HardSigmoid", x, alpha=1 / 6, beta=0.5))
     if name and name not in _ACTIVATIONS:
         raise new.refusal(f"the activation {name!r} is not supported. {USE_THE_ORIGINAL}")
-    return new.op(name, x, **{key: settings.get(key) for key in _ACTIVATIONS[name]}) if name else x
+    taken = {key: number for key, number in settings.items() if key in _ACTIVATIONS.get(name, ())}
+    return new.op(name, x, **taken) if name else x
 
 
 def fused_matmul(

@@ -15,11 +15,11 @@ _MOST_SHAPES = 1024
 def prior_box(step: Step) -> ir.Value:
     """[1, 2, 4 * boxes]: the corners as shares of the image, then their variances."""
     settings, cells = step.spec.prior_box_param, image_sizes(step)
-    image = _height_and_width(step, settings, "img_size", "img_h", "img_w")
-    if image is None and len(step.bottoms) < 2:
+    stated = _height_and_width(step, settings, "img_size", "img_h", "img_w")
+    if stated is None and len(step.bottoms) < 2:
         raise step.layer.error("it doesn't know the image's size. Give the image as a second bottom, or img_size.")
-    image = image or image_sizes(step, step.bottoms[1])
-    strides = _height_and_width(step, settings, "step", "step_h", "step_w") or np.divide(image, cells)
+    image = np.array(stated or image_sizes(step, step.bottoms[1]))
+    strides = _height_and_width(step, settings, "step", "step_h", "step_w") or image / cells
     variance = list(settings.variance) or [0.1]
     if len(variance) not in (1, 4) or min(variance) <= 0:
         raise step.layer.error(f"variance is {variance[:8]}. Give one positive number, or four.")
@@ -28,7 +28,7 @@ def prior_box(step: Step) -> ir.Value:
     step.reserve((1, 2, 4 * math.prod(cells) * len(halves)))
     y, x = ((np.arange(count) + settings.offset) * stride for count, stride in zip(cells, strides, strict=True))
     centres = np.stack(np.meshgrid(x, y), -1)[:, :, None]
-    corners = np.concatenate([centres - halves, centres + halves], -1) / (2 * [image[1], image[0]])
+    corners = np.concatenate([centres - halves, centres + halves], -1) / np.tile(image[::-1], 2)
     if settings.clip:
         corners = corners.clip(0, 1)
     return step.floats(np.stack([corners, np.broadcast_to(variance, corners.shape)]).reshape(1, 2, -1))
