@@ -88,8 +88,9 @@ class Tiling:
     def lay_out(self) -> None:
         spans = self._stream() if self.axes else [dict.fromkeys(self.sliced, (0, 0))]
         self.tiles: list[Tile] = []
+        has_rows = not self.ragged and all(self.shapes[name] for name in self.region.outputs)  # a loss has none
         for rows in split(self.rows, self.rows_per_slice):
-            sample = [self._tile(None if self.ragged else rows, made) for made in spans]
+            sample = [self._tile(rows if has_rows else None, made) for made in spans]
             self._mark_ends(sample)
             self.tiles += sample
         self.parts = {name: [t.parts[name] for t in self.tiles if name in t.parts] for name in self.sliced}
