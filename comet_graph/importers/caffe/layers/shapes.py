@@ -136,7 +136,8 @@ def _unstated_offsets(step: Step, aligned: list[int] | None) -> list[int]:
         fields = " ".join(f"offset: {offset}" for offset in (aligned[:1] if len(set(aligned)) == 1 else aligned))
         step.note(
             "A Crop with no parameters starts at 0, as in Caffe 1.0, but the FCN and HED forks align it. If the net "
-            f"was made for those, {step.spec.top[0]!r} is shifted until you add `crop_param {{ {fields} }}` to its layer"
+            f"was made for those, {step.spec.top[0]!r} is shifted until you add `crop_param {{ {fields} }}` to "
+            "its layer"
         )
     return [0]
 
