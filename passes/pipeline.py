@@ -4,12 +4,14 @@ Each goes through `run`, which names the pass that fails, and which the tests re
 """
 
 import contextlib
+import dataclasses
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
+from torch import fx
 
 from comet_graph.errors import faults_reported
 from comet_graph.ir import annotations, generic, origin
@@ -17,6 +19,7 @@ from comet_graph.ir.editing import Editor, prune
 from comet_graph.ir.plan import Plan
 from comet_graph.passes.analysis.infer_sizes import infer_sizes
 from comet_graph.passes.analysis.tracing import Tracer
+from comet_graph.passes.lower.captured.convert import convert
 from comet_graph.passes.lower.drop_unused_constants import drop_unused_constants
 from comet_graph.passes.lower.fuse_activations import fuse_activations
 from comet_graph.passes.lower.fuse_affine import fuse_affine
@@ -195,3 +198,21 @@ def make_plan(prepared: ir.Model, settings: Settings) -> Plan:
     fixed = annotations.fixed_batch(prepared)
     with origin.refusals_naming(origin.source(prepared)):
         return schedule(Plan(lower(prepared), settings, fixed[0] if fixed else settings.batch or DEFAULT_BATCH))
+
+
+@collector_paused()
+def plan_captured(
+    module: fx.GraphModule,
+    settings: Settings,
+    names: Mapping[fx.Node, str] | None = None,
+    scope: str = "",
+    sizes: Mapping[Any, int] | None = None,
+) -> Plan:
+    """Decide how a graph from TorchDynamo trains. The graph itself is left as it is.
+
+    `names` has the placeholders that are parameters or buffers, `scope` is the path of the submodule that was captured,
+    and `sizes` gives symbolic sizes other values than the example's.
+    """
+    model, batch = run(convert, module, names or {}, scope, sizes or {})
+    plan = Plan(model, dataclasses.replace(settings, batch=batch), batch, tile_batch=batch, is_partial=True)
+    return schedule(plan)

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 KERNEL_DOMAIN = "comet.kernel"  # nodes that the runtime's regions execute; never saved
+CALL_DOMAIN = "comet.call"  # a captured module's own calls, which run as they are; never saved
 DROP_PATH = ("comet", "DropPath")  # the domain and name of our own operator for stochastic depth
 STOP_GRADIENT = ("comet", "StopGradient")
 

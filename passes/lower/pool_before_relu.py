@@ -23,11 +23,14 @@ def pool_before_relu(model: ir.Model) -> None:
         name = f"{y.name}/before_relu"
         if x is None or middle.is_graph_output() or _is(x.producer(), "batch_norm") or name in names:
             continue
-        pooled = ir.Value(name=name, type=y.type, shape=y.shape, metadata_props=dict(y.metadata_props))
-        result = ir.Value(name=y.name, type=y.type, shape=y.shape, metadata_props=dict(y.metadata_props))
-        first = ir.Node(pool.domain, "max_pool", [x], pool.attributes.values(), outputs=[pooled], name=pool.name)
-        second = ir.Node(relu.domain, "relu", [pooled], outputs=[result], name=relu.name)
-        ir.convenience.replace_nodes_and_values(graph, pool, [pool, relu], [first, second], [y], [result])
+        if relu.meta.get("after") != pool.meta.get("after"):  # a change of mode lies between them
+            continue
+        # The nodes trade roles, so that each keeps its place in any required order.
+        relu.op_type, pool.op_type, relu.name, pool.name = "max_pool", "relu", pool.name, relu.name
+        relu.attributes.update(pool.attributes)
+        pool.attributes.clear()
+        middle.name, middle.shape = name, y.shape
+        middle.metadata_props.update(y.metadata_props)
 
 
 def _is(node: ir.Node | None, kernel: str) -> bool:

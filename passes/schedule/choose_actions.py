@@ -144,6 +144,8 @@ def _readable_matches(plan: Plan, pattern: str) -> list[str]:
     names = [name for name in plan.choices if name in plan.readers]
     if found := [name for name in names if _matches(name, pattern)]:
         return found
+    if plan.is_partial:
+        return []
     if held := [name for name in plan.readers if _matches(name, pattern)]:
         raise CometError(
             f"The error bound for {pattern!r} matches only {held[0]!r}, which isn't compressed: "

@@ -21,6 +21,8 @@ def is_view(node: ir.Node) -> bool:
 
     Other operators may still return an input that they have nothing to do to, as Dropout does in eval().
     """
+    if node.domain == annotations.CALL_DOMAIN:
+        return bool(node.meta["is_view"])
     found = find_operator(node)
     if found is None:
         return False

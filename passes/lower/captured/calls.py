@@ -1,0 +1,104 @@
+"""Questions about one call in a captured graph, and how to run it."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import onnx_ir as ir
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
+from torch.utils._pytree import tree_leaves
+
+Size = int | torch.SymInt
+
+_NAMESPACES = (F, torch, operator, Tensor, torch._C._nn)
+_OPERATORS = {
+    "iadd": "add_", "isub": "sub_", "imul": "mul_", "itruediv": "div_", "truediv": "div", "ifloordiv": "floordiv_",
+    "imod": "mod_", "ipow": "pow_", "iand": "bitwise_and_", "ior": "bitwise_or_", "ixor": "bitwise_xor_",
+    "ilshift": "lshift_", "irshift": "rshift_", "imatmul": "matmul_", "setitem": "setitem_", "and_": "bitwise_and",
+    "or_": "bitwise_or", "not_": "not", "is_": "is",
+}  # fmt: skip
+# torch has these with other arguments than torch.nn.functional.
+_TWO_SIGNATURES = ("batch_norm", "instance_norm", "embedding", "embedding_bag")
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def name_of(node: fx.Node) -> str:
+    """One name for a function, its method and its operator. Empty for anything but PyTorch's own calls."""
+    if "name" not in node.meta:
+        node.meta["name"] = _name(node)
+    return node.meta["name"]
+
+
+def _name(node: fx.Node) -> str:
+    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
+    if node.op == "call_method" or node.target is getattr:
+        return _OPERATORS.get(name.strip("_"), name.strip("_")) if name.endswith("__") else name
+    if node.op != "call_function":
+        return ""
+    name = "threshold" if node.target is F.threshold else name
+    if name in _TWO_SIGNATURES and node.target is getattr(torch, name):
+        return f"torch.{name}"
+    is_ours = any(getattr(space, name, None) is node.target for space in _NAMESPACES)
+    return _OPERATORS.get(name, name) if is_ours else ""
+
+
+def example(argument: Any) -> Any:
+    """An argument with fake tensors and symbolic numbers in place of nodes."""
+    return fx.node.map_arg(argument, lambda node: node.meta.get("example_value"))
+
+
+def tensors_of(node: fx.Node) -> list[Tensor]:
+    value = node.meta.get("example_value")
+    return [value] if isinstance(value, Tensor) else [x for x in tree_leaves(value) if isinstance(x, Tensor)]
+
+
+def is_dense(value: Any) -> bool:
+    """An ordinary tensor with elements, whose sizes don't depend on data."""
+    is_plain = isinstance(value, torch._subclasses.FakeTensor) and value.layout == torch.strided and not value.is_nested
+    return is_plain and not has_free_unbacked_symbols(value) and not any(same(n, 0) for n in value.shape)
+
+
+def is_contiguous(tensor: Tensor) -> bool:
+    return torch._prims_common.is_contiguous_or_false(tensor)
+
+
+def has_usual_layout(tensor: Tensor) -> bool:
+    return is_contiguous(tensor) or torch._prims_common.is_channels_last_contiguous_or_false(tensor)
+
+
+def is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in _FLOATS
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two sizes or shapes are equal in every run. Unlike `==`, this adds no guard."""
+    if isinstance(a, tuple | list):
+        return len(a) == len(b) and all(map(same, a, b))
+    return statically_known_true(a == b)
+
+
+def fixed(size: Size) -> int | None:
+    """A size, if it is the same in every run."""
+    if isinstance(size, int):
+        return size
+    return int(size.node.expr) if size.node.expr.is_number else None
+
+
+def caller(node: ir.Node, module: fx.GraphModule) -> Callable[..., Any]:
+    """An opaque node as a function of its inputs."""
+    call: fx.Node = node.meta["fx"]
+    target, sources = call.target, call.all_input_nodes
+    if call.op == "get_attr":
+        return lambda: operator.attrgetter(str(target))(module)
+    function = module.get_submodule(str(target)) if call.op == "call_module" else target
+
+    def run(*inputs: Any) -> Any:
+        args, kwargs = fx.node.map_arg((call.args, call.kwargs), dict(zip(sources, inputs, strict=True)).__getitem__)
+        return (
+            getattr(args[0], function)(*args[1:], **kwargs) if isinstance(function, str) else function(*args, **kwargs)
+        )
+
+    return run

@@ -1,0 +1,176 @@
+"""Layers that people write out as several calls, each as one kernel."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from comet_graph.passes.lower.captured.calls import example, fixed, is_float, name_of, same
+from comet_graph.passes.lower.captured.layer_rules import linear
+from comet_graph.passes.lower.captured.layout_rules import per_axis
+from comet_graph.passes.lower.captured.rules import Helper, Site, Use, lowers, rank, shape
+
+# A pattern is a call's name with patterns for its arguments, a number, or a name that captures what stands there.
+Pattern = tuple[Any, ...] | float | str
+Found = dict[str, Any]
+
+_ROOT = math.sqrt(2 / math.pi)
+_CUBIC = (
+    ("mul", _ROOT, ("add", "x", ("mul", 0.044715, ("pow", "x", 3)))),
+    ("mul", ("mul", "x", _ROOT), ("add", 1, ("mul", ("mul", 0.044715, "x"), "x"))),
+)
+_GATES = {
+    "none": [("add", 1, ("erf", inner)) for inner in (("div", "x", math.sqrt(2)), ("mul", "x", math.sqrt(0.5)))],
+    "tanh": [("add", 1, ("tanh", inner)) for inner in _CUBIC],
+}
+_KEYWORDS = {"mean": ("dim", "keepdim"), "cat": ("dim",)}
+_WIDE = (torch.float32, torch.float64)
+
+
+def _match(site: Site, pattern: Pattern, value: Any, found: Found) -> Found | None:
+    if isinstance(pattern, str):
+        return found | {pattern: value} if found.get(pattern, value) == value else None
+    if not isinstance(pattern, tuple):
+        return found if isinstance(value, int | float) and math.isclose(value, pattern, rel_tol=1e-7) else None
+    node = value if value is site.node else site.producer(value, pattern[0])
+    if node is None:
+        return None
+    keywords = _KEYWORDS.get(pattern[0], ())[len(node.args) - 1 :]
+    if set(node.kwargs) != set(keywords):
+        return None
+    given = [*node.args, *(node.kwargs[key] for key in keywords)]
+    if len(given) != len(pattern) - 1:
+        return None
+    for order in (given, given[::-1]) if pattern[0] in ("add", "mul") else (given,):
+        result: Found | None = found
+        for part, argument in zip(pattern[1:], order, strict=True):
+            result = None if result is None else _match(site, part, argument, result)
+        if result is not None:
+            return result
+    return None
+
+
+def _first(site: Site, *patterns: Pattern) -> Found | None:
+    """The first match in which x is a tensor like the result."""
+    for pattern in patterns:
+        found = _match(site, pattern, site.node, {})
+        if found and is_float(x := example(found["x"])) and same(x.shape, site.result.shape):
+            return found
+    return None
+
+
+@lowers("mul", first=True)
+def _gated(site: Site, a: Any, b: Any) -> Use | None:
+    if found := _first(site, ("mul", "x", ("sigmoid", "x"))):
+        return Use("silu", found["x"])
+    for approximate, gates in _GATES.items():
+        forms = [form for g in gates for form in (("mul", ("mul", 0.5, "x"), g), ("mul", "x", ("mul", 0.5, g)))]
+        if found := _first(site, *forms):
+            return Use("gelu", found["x"], approximate=approximate)
+    return None
+
+
+@lowers("mul", first=True)
+def _rms_norm(site: Site, a: Any, b: Any) -> Use | None:
+    squares = (("pow", "x", 2), ("square", "x"), ("mul", "x", "x"))
+    norms = [("mul", "x", ("rsqrt", ("add", ("mean", square, "dim", 1), "eps"))) for square in squares]
+    found = _first(site, *(("mul", norm, "weight") for norm in norms), *norms)
+    if not found or not isinstance(found["eps"], float) or rank(x := found["x"]) < 2:
+        return None
+    if found["dim"] not in (-1, rank(x) - 1, [-1], (-1,)) or not example(x).dtype == site.result.dtype in _WIDE:
+        return None
+    weight = example(found.get("weight"))
+    if "weight" in found and not (is_float(weight) and weight.dtype == example(x).dtype):
+        return None
+    if "weight" in found and not same(weight.shape, shape(x)[-1:]):
+        return None
+    return Use("rms_norm", x, found.get("weight"), dims=1, eps=found["eps"])
+
+
+@lowers("add", first=True)
+def _rotary(site: Site, a: Any, b: Any) -> Use | None:
+    found = _match(site, ("add", ("mul", "a", "b"), ("mul", ("cat", "halves", "dim"), "sin")), site.node, {})
+    if not found or not isinstance(found["halves"], list | tuple) or len(found["halves"]) != 2:
+        return None
+    halves = _match(site, ("neg", ("getitem", "x", "second")), found["halves"][0], {})
+    halves = halves and _match(site, ("getitem", "x", "first"), found["halves"][1], halves)
+    if not halves or (x := halves["x"]) not in (found["a"], found["b"]) or found["dim"] not in (-1, rank(x) - 1):
+        return None
+    cos, width = found["b" if x is found["a"] else "a"], fixed(shape(x)[-1]) or 1
+    if width % 2 or not same(shape(x), site.result.shape) or not all(is_float(example(t)) for t in (cos, found["sin"])):
+        return None
+    before, half = [slice(None)] * (rank(x) - 1), width // 2
+    wanted = {"first": [*before, slice(None, half)], "second": [*before, slice(half, None)]}
+    is_turned = all(per_axis(halves[key], rank(x)) == index for key, index in wanted.items())
+    return Use("rotary", x, cos, found["sin"]) if is_turned else None
+
+
+@lowers("view", "reshape", first=True)
+def _linear_on_flat_rows(site: Site, input: Node, *sizes: Any) -> Use | None:
+    """GPT-2's Conv1D merges the batch with the tokens for its product."""
+    found = _match(site, ("addmm", "bias", "flat", "weight"), input, {})
+    merge = found and site.producer(found["flat"], "view", "reshape", "flatten")
+    if not found or not merge or not isinstance(x := merge.args[0], Node) or example(x).dtype != example(merge).dtype:
+        return None
+    fits = same(shape(x)[-1:], shape(merge)[-1:]) and same((*shape(x)[:-1], shape(input)[-1]), site.result.shape)
+    return linear(x, found["weight"], found["bias"], transposed=1) if fits else None
+
+
+@lowers("cross_entropy")
+def _vocabulary_loss(
+    site: Site, input: Node, target: Any, weight: Node | None = None, size_average: None = None,
+    ignore_index: int = -100, reduce: None = None, reduction: str = "mean", label_smoothing: float = 0.0,
+) -> Use | None:  # fmt: skip
+    if size_average is not None or reduce is not None or rank(input) != 2 or example(target).dtype != torch.int64:
+        return None
+    if site.result.dtype not in _WIDE or (weight is not None and example(weight).requires_grad):
+        return None
+    if not (found := _projection(site, input)):
+        return None
+    (hidden, matrix, bias), transposed, steps = found
+    features, tokens = shape(hidden)[-1], shape(input)[0]
+    if not (fixed(shape(input)[1]) or 0) > (fixed(features) or math.inf):
+        return None  # the logits are no larger than what they are made from
+    if site.result.dtype != torch.promote_types(example(matrix).dtype, torch.float32):
+        return None
+    rows = Helper(token_rows, (hidden, steps), example(hidden), (tokens, features))
+    settings = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
+    return Use("linear_cross_entropy", rows, matrix, bias, target, weight, transposed=transposed, **settings)
+
+
+def _projection(site: Site, logits: Node) -> tuple[tuple[Any, ...], int, list[Any]] | None:
+    """The linear layer behind the logits, and the indices that picked tokens after it."""
+    steps: list[Any] = []
+    moves = ("view", "reshape", "flatten", "contiguous", "to", "float", "getitem")
+    while (node := site.producer(logits, *moves)) and isinstance(source := node.args[0], Node):
+        before, after = example(source), example(node)
+        if not is_float(before) or not same(before.shape[-1:], after.shape[-1:]) or before.device != after.device:
+            return None
+        if after.dtype != before.dtype and (after.dtype != torch.float32 or name_of(node) == "view"):
+            return None
+        if name_of(node) == "getitem":
+            index = per_axis(node.args[1], before.dim())
+            if index is None or index[-1] != slice(None) or _is_reshaped(site, source):
+                return None
+            steps.insert(0, tuple(index))
+        logits = source
+    layer = site.producer(logits, "linear", "matmul")
+    if layer is None or layer.kwargs or not all(x is None or is_float(example(x)) for x in layer.args):
+        return None
+    hidden, matrix, bias = (*layer.args, None)[:3]
+    use = linear(hidden, matrix, bias, int(name_of(layer) == "matmul"))  # type: ignore[arg-type]
+    return use and (use.inputs, use.attributes["transposed"], steps)
+
+
+def _is_reshaped(site: Site, logits: Any) -> bool:
+    while node := site.producer(logits, "contiguous", "to", "float", "getitem"):
+        logits = node.args[0]
+    return site.producer(logits, "linear", "matmul") is None
+
+
+def token_rows(hidden: Tensor, indices: list[Any]) -> Tensor:
+    for index in indices:
+        hidden = hidden[index]
+    return hidden.reshape(-1, hidden.shape[-1])

@@ -1,0 +1,128 @@
+"""What a lowering rule is, and how a call finds its rules.
+
+A rule has the signature of the call that it lowers, so an argument that it doesn't name leaves the call opaque. So does
+a tensor or a symbolic number for a parameter that isn't annotated as one. A rule returns None to decline.
+"""
+
+import dataclasses
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, fx
+
+from comet_graph.passes.lower.captured.calls import example, fixed, is_float, name_of
+from comet_graph.passes.lower.captured.effects import Effects
+
+
+class Use:
+    """A kernel, applied to calls' results or to other kernels. With no name, it is its first input."""
+
+    def __init__(self, kernel: str, /, *inputs: "Operand | None", **attributes: Any) -> None:
+        self.kernel, self.inputs, self.attributes = kernel, inputs, attributes
+
+
+@dataclasses.dataclass
+class Helper:
+    """An opaque call that a rule adds. It must be pure, unless it makes the draw of the call that it is part of."""
+
+    function: Callable[..., Tensor]
+    args: tuple[Any, ...]
+    like: Tensor  # has its result's type
+    shape: Sequence[int | torch.SymInt]
+    draws: bool = False
+
+
+Operand = fx.Node | Use | Helper
+Rule = TypeVar("Rule", bound=Callable[..., Use | None])
+
+_RULES: dict[str, list[tuple[Callable[..., Use | None], inspect.Signature]]] = defaultdict(list)
+_IDENTITIES = ("to", "float", "type", "type_as", "contiguous", "dropout")
+
+
+@dataclasses.dataclass
+class Site:
+    """The call that a rule is asked about."""
+
+    node: fx.Node
+    effects: Effects
+
+    @property
+    def name(self) -> str:
+        return name_of(self.node).removesuffix("_")
+
+    @property
+    def result(self) -> Any:
+        return example(self.node)
+
+    def producer(self, node: Any, *names: str) -> fx.Node | None:
+        """The call behind a value, if it has one of these names and a pattern may swallow it."""
+        while self._is_inner(node):
+            if name_of(node) in _IDENTITIES and example(node.args[0]) is example(node):
+                node = node.args[0]
+            else:
+                return node if name_of(node).removesuffix("_") in names else None
+        return None
+
+    def _is_inner(self, node: Any) -> bool:
+        effects = self.effects
+        if not isinstance(node, fx.Node) or len(node.users) > 1 or not node.args:
+            return False
+        is_untouched = not effects.is_written(node) and not effects.meets_writes(node)
+        return is_untouched and effects.segment[node] == effects.segment[self.node]
+
+
+def lowers(*names: str, first: bool = False) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        for name in names:
+            _RULES[name].insert(0 if first else len(_RULES[name]), (rule, inspect.signature(rule)))
+        return rule
+
+    return register
+
+
+def proposals(site: Site) -> Iterator[Use]:
+    args, kwargs = fx.node.map_arg((site.node.args, site.node.kwargs), _number_if_fixed)
+    for rule, signature in _RULES.get(site.name, ()):
+        try:
+            bound = signature.bind(site, *args, **kwargs)
+        except TypeError:
+            continue
+        given = list(bound.arguments.items())[1:]
+        suits = all(_suits(value, signature.parameters[key].annotation) for key, value in given)
+        if suits and (use := rule(site, *args, **kwargs)):
+            yield use
+
+
+def _number_if_fixed(node: fx.Node) -> Any:
+    value = example(node)
+    return node if not isinstance(value, torch.SymInt) or fixed(value) is None else fixed(value)
+
+
+def _suits(value: Any, annotation: Any) -> bool:
+    if annotation is Any:
+        return True
+    if annotation in (fx.Node, fx.Node | None):
+        return is_float(example(value)) or (value is None and annotation is not fx.Node)
+    nodes: list[fx.Node] = []
+    fx.node.map_arg(value, nodes.append)
+    return not nodes
+
+
+def rank(node: fx.Node) -> int:
+    return example(node).dim()
+
+
+def shape(node: fx.Node) -> tuple[Any, ...]:
+    return tuple(example(node).shape)
+
+
+def cast(x: Operand, dtype: torch.dtype) -> Use:
+    return Use("cast", x, dtype=str(dtype).removeprefix("torch."))
+
+
+def each_axis(value: int | Sequence[int], count: int) -> list[int]:
+    values = list(value) if isinstance(value, Sequence) else [value]
+    return values * count if len(values) == 1 else values
