@@ -1,4 +1,4 @@
-"""The built-in networks. Each takes `input` and returns `logits`."""
+"""The built-in networks. Each takes `input` and returns `logits`, or their `loss`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from comet_graph.errors import CometError
 from comet_graph.ir.builder import BATCH, Shape
-from comet_graph.models import efficientnet, plain, resnet, scientific
+from comet_graph.models import decoder, efficientnet, plain, resnet, scientific
 from comet_graph.models.layers import Layers
 
 PRODUCER = "comet-graph models"
@@ -19,6 +19,7 @@ class Network:
     input_shape: Shape  # of one sample
     classes: int
     description: str
+    output: str = "logits"
 
 
 _IMAGENET = (3, 224, 224)
@@ -37,6 +38,7 @@ NETWORKS = {
     "particle_cnn3d": Network(
         scientific.particle_cnn3d, (1, 64, 64, 64), 5, "3-D residual CNN that classifies particle-detector voxels"
     ),
+    "small_gpt": Network(decoder.small_gpt, (1024,), 32000, "Six-block language model that returns its loss", "loss"),
 }
 NAMES = tuple(NETWORKS)
 
@@ -47,14 +49,14 @@ def build(
     """A freshly initialised network with a free batch. `torch.manual_seed` decides its weights."""
     if name not in NETWORKS:
         raise CometError(f"There is no built-in network called {name!r}. Choose one of: {', '.join(NAMES)}.")
-    if classes is not None and classes < 1:
-        raise CometError(f"{name}: --classes must be at least 1, not {classes}.")
+    if classes is not None and (type(classes) is not int or classes < 1):
+        raise CometError(f"{name}: --classes must be a whole number, at least 1, not {classes!r}.")
     network = NETWORKS[name]
     net = Layers(name, PRODUCER)
     x = net.input("input", (BATCH, *_sample_shape(name, input_shapes or {})))
-    logits = network.define(net, x, classes or network.classes)
-    logits.name = "logits"
-    net.output(logits)
+    y = network.define(net, x, classes or network.classes)
+    y.name = network.output
+    net.output(y)
     return net.model
 
 

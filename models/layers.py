@@ -69,11 +69,24 @@ class Layers(GraphBuilder):
         """The last layer starts small, so that the first loss is near that of a uniform guess."""
         batch, inputs = self.shape(x)
         if last:
-            weight = self._parameter(f"{name}.weight", torch.empty(features, inputs).normal_(std=0.25 / inputs**0.5))
+            weight = self.normal(f"{name}.weight", (features, inputs), 0.25 / inputs**0.5)
         else:
             weight = self._he_weight(name, (features, inputs), fan_in=inputs)
         bias = self._parameter(f"{name}.bias", torch.zeros(features))
         return self.node("Gemm", name, [x, weight, bias], (batch, features), transB=1)
+
+    def projection(self, name: str, x: ir.Value, features: int, std: float) -> ir.Value:
+        """A linear layer on each token."""
+        *outer, inputs = self.shape(x)
+        weight = self.normal(f"{name}.weight", (features, inputs), std)
+        flipped = self.node("Transpose", f"{name}.flipped", [weight], (inputs, features), perm=[1, 0])
+        product = self.node("MatMul", f"{name}.product", [x, flipped], (*outer, features))
+        return self.node("Add", name, [product, self._parameter(f"{name}.bias", torch.zeros(features))])
+
+    def layer_norm(self, name: str, x: ir.Value) -> ir.Value:
+        width = self.shape(x)[-1]
+        weight = self._parameter(f"{name}.weight", torch.ones(width))
+        return self.node("LayerNormalization", name, [x, weight, self._parameter(f"{name}.bias", torch.zeros(width))])
 
     def batch_norm(self, name: str, x: ir.Value) -> ir.Value:
         zeros, ones = torch.zeros(self.channels(x)), torch.ones(self.channels(x))
@@ -119,11 +132,14 @@ class Layers(GraphBuilder):
         batch, _, *sizes = self.shape(parts[0])
         return self.node("Concat", name, parts, (batch, sum(map(self.channels, parts)), *sizes), axis=1)
 
+    def normal(self, name: str, shape: Shape, std: float) -> ir.Value:
+        return self._parameter(name, torch.empty(shape).normal_(std=std))
+
     def _parameter(self, name: str, tensor: torch.Tensor) -> ir.Value:
         return self.initializer(name, tensor.float().numpy(), Role.PARAMETER, "a weight of a built-in network")
 
     def _he_weight(self, name: str, shape: Shape, fan_in: float) -> ir.Value:
-        return self._parameter(f"{name}.weight", torch.empty(shape).normal_(std=math.sqrt(2 / fan_in)))
+        return self.normal(f"{name}.weight", shape, math.sqrt(2 / fan_in))
 
     def _windows(self, name: str, x: ir.Value, kernel: int, stride: int, padding: int, dilation: int) -> list[int]:
         sizes = [window_count(size, kernel, stride, padding, dilation) for size in self.shape(x)[2:]]

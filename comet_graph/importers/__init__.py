@@ -25,12 +25,16 @@ def read(
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     outputs: Sequence[str] | None = None,
     reinit: bool = False,
+    classes: int | None = None,
 ) -> ir.Model:
-    """Read an ONNX file, a Caffe net or a built-in network. `passes.pipeline.prepare` takes it from there."""
+    """Read an ONNX file, a Caffe net or a built-in network. `passes.pipeline.prepare` takes it from there.
+
+    Only a built-in network is made with `classes` at once.
+    """
     path = Path(source)
-    if str(source) in models.NAMES and not os.path.isfile(path):
+    if is_built_in(source):
         _refuse_caffe_files(path, weights, solver)
-        model = models.build(str(source), input_shapes=input_shapes)
+        model = models.build(str(source), input_shapes=input_shapes, classes=classes)
     elif _format_of(path) == "caffe":
         from comet_graph.importers import caffe
 
@@ -42,6 +46,10 @@ def read(
         model = read_onnx(path)
     set_source(model, path.name)
     return model
+
+
+def is_built_in(source: PathLike) -> bool:
+    return str(source) in models.NAMES and not os.path.isfile(source)
 
 
 def _format_of(path: Path) -> str:

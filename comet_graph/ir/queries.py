@@ -114,6 +114,17 @@ def data_values(graph: ir.Graph, inputs: Iterable[ir.Value] | None = None) -> se
     return found
 
 
+def vocabulary(value: ir.Value) -> int | None:
+    """The length of the shortest table whose entries a value picks."""
+    lengths = []
+    for node, position in value.uses():
+        if is_a(node, "Gather") and position == 1 and (shape := operand(node, 0).shape):
+            lengths += [n for n in [shape[node.attributes.get_int("axis", 0)]] if isinstance(n, int)]
+        elif is_a(node, *LAYOUT) and position == 0 and (length := vocabulary(node.outputs[0])):
+            lengths.append(length)
+    return min(lengths, default=None)
+
+
 def sizes(value: ir.Value) -> tuple[tuple[int, int], ...]:
     """annotations.sizes, with no dimensions where they are unknown."""
     return annotations.sizes(value) or ()

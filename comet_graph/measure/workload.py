@@ -14,6 +14,7 @@ from comet_graph import api
 from comet_graph.errors import CometError
 from comet_graph.ir import annotations
 from comet_graph.ir.generic.attributes import TORCH_TYPES
+from comet_graph.ir.queries import vocabulary
 
 Sizes = Sequence[tuple[int, int]]  # as in `annotations.sizes`
 ZERO_GRADIENT = 1e-7  # of the sum over all weights: a floor, since some gradients are always zero
@@ -70,7 +71,9 @@ class Workload:
     def description(self) -> str:
         if not self.samples:
             return "random inputs"
-        return f"{len(self.samples[0])} real samples" + " with random targets" * (self.labels is None)
+        return f"{len(self.samples[0])} real samples" + " with random targets" * (
+            self.labels is None and any(self.targets)
+        )
 
     def batch(self, size: int, number: int = 0) -> Batch:
         generator = torch.Generator().manual_seed(number)
@@ -103,14 +106,16 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def loss_of(module: nn.Module, batch: Batch) -> Tensor:
-    """Cross-entropy for outputs that have labels, and the mean squared error for the others."""
+    """A scalar output is a loss. Others get cross-entropy if they have labels, or else the mean squared error."""
     with torch.autocast(batch.inputs[0].device.type, batch.autocast, enabled=batch.autocast is not None):
         results: Any = module(*batch.inputs)
     losses = []
     for y, target in zip(results if isinstance(results, tuple) else (results,), batch.targets, strict=True):
         if not y.requires_grad:
             continue
-        if target is None:
+        if y.dim() == 0:
+            losses.append(y.float())
+        elif target is None:
             losses.append(y.float().square().mean())
         elif target.is_floating_point():
             losses.append(F.mse_loss(y.float(), target) if y.shape == target.shape else y.float().square().mean())
@@ -152,16 +157,14 @@ def _input_draw(value: ir.Value) -> _Draw:
     sizes = annotations.sizes(value)
     assert sizes is not None and value.dtype is not None  # as prepare leaves inputs
     dtype = TORCH_TYPES[value.dtype]
-    tables = [node for node, position in value.uses() if node.op_type == "Gather" and position == 1]
-    shapes = [(annotations.shape_at(node.inputs[0], 1), node) for node in tables if node.inputs[0] is not None]
-    if lengths := [shape[node.attributes.get_int("axis", 0)] for shape, node in shapes if shape]:
-        return _Draw(sizes, dtype, (0, min(lengths)))
+    if length := vocabulary(value):
+        return _Draw(sizes, dtype, (0, length))
     return _Draw(sizes, dtype, (0, 256)) if dtype == torch.uint8 else _Draw(sizes, dtype)
 
 
 def _target_draw(value: ir.Value) -> _Draw | None:
     sizes = annotations.sizes(value)
-    if sizes is None:
+    if not sizes:
         return None
     classes = sizes[1][1] if len(sizes) > 1 and all(pair == (0, 1) for pair in sizes[2:]) else 0
     return _Draw(sizes[:1], torch.int64, (0, classes)) if classes > 1 else _Draw(sizes, torch.float32)

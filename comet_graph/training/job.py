@@ -22,6 +22,8 @@ from comet_graph.training.processes import Processes
 from comet_graph.training.regime import Regime, choose_batch, settle
 from comet_graph.training.settings import Settings
 
+_LABEL_INPUTS = ("labels", "label", "targets", "target")  # of a network that holds its loss
+
 
 @dataclass
 class Job:
@@ -54,6 +56,8 @@ def assemble(net: Network, data: Data, settings: Settings, classes: int | None, 
     for name, key in sources.items():
         if all(wanted.name != name for wanted in inputs):
             _transform_labels(data, name, key, recipe)
+    for wanted_input in inputs:
+        fitting.check_indices(data, wanted_input)
     transforms, evaluation = (_transforms(data, inputs, settings, recipe, training) for training in (True, False))
     example = Batches(data.train, evaluation).make(np.arange(batch if fixed else min(2, batch)))
     outputs = network.probe(net, example)
@@ -96,7 +100,7 @@ def _name_arrays(data: Data, inputs: list[fitting.Input], recipe: Recipe | None)
     spare = [key for key in (SAMPLES, TARGETS) if key in data.train]
     stored = {}
     for name in dict.fromkeys(names + labels):
-        is_label = name in labels or name in blobs[1:]
+        is_label = name in labels or name in blobs[1:] or (name != names[0] and name.lower() in _LABEL_INPUTS)
         role = TARGETS if is_label else SAMPLES
         if name in data.train and name not in (SAMPLES, TARGETS):
             stored[name] = name
@@ -181,10 +185,12 @@ def _check_alignment(transform: Transform, name: str, data: Data, feed: Feed | N
 
 def _objective(
     net: Network, outputs: Outputs, example: Batch, data: Data, settings: Settings, classes: int | None
-) -> Classes | objectives.YesOrNo | Regression:
+) -> Classes | objectives.YesOrNo | Regression | objectives.OwnLoss:
+    name, output = next(iter(outputs.items()))
+    if output.ndim == 0 and output.is_floating_point():
+        return objectives.OwnLoss(name)
     if TARGETS not in data.train:
         raise CometError(f"{settings.data or 'The data'} has no targets. Call them y, or name them with --targets.")
-    name, output = next(iter(outputs.items()))
     if not output.is_floating_point():
         raise CometError(f"Output {name!r} is {output.dtype} and has no gradient. Name the scores with --output.")
     if len(outputs) > 1:

@@ -19,6 +19,7 @@ from comet_graph.importers.caffe.reader import read_feeds
 from comet_graph.ir import annotations
 from comet_graph.ir.editing import prune
 from comet_graph.ir.generic.attributes import TORCH_TYPES
+from comet_graph.ir.queries import vocabulary
 from comet_graph.recipe import Feed, get_recipe
 from comet_graph.runtime.network import Network
 from comet_graph.training.data.batches import Batch
@@ -82,7 +83,7 @@ def inputs(net: Network) -> list[Input]:
         shape = annotations.shape_at(value, 1)
         assert value.name and value.dtype and value.shape is not None and shape is not None  # as prepare leaves them
         free = tuple(not isinstance(size, int) for size in value.shape)
-        found.append(Input(value.name, TORCH_TYPES[value.dtype], shape[1:], free[1:]))
+        found.append(Input(value.name, TORCH_TYPES[value.dtype], shape[1:], free[1:], vocabulary(value)))
     return found
 
 

@@ -144,6 +144,23 @@ class Regression:
         return {"rmse": float((sums["squared"] / sums["count"]).sqrt()), "mae": float(sums["absolute"] / sums["count"])}
 
 
+@dataclass
+class OwnLoss:
+    """The network returns one number for the batch."""
+
+    name = "the network's own loss"
+    output: str
+
+    def loss(self, outputs: Outputs, batch: Batch) -> torch.Tensor:
+        return outputs[self.output].float()
+
+    def tally(self, outputs: Outputs, batch: Batch) -> Sums:
+        return {}
+
+    def summarise(self, sums: Sums) -> dict[str, float]:
+        return {}
+
+
 def choose(
     name: str, output: torch.Tensor, targets: torch.Tensor, data: Data, settings: Settings, classes: int | None
 ) -> Classes | YesOrNo | Regression:

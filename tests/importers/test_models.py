@@ -7,12 +7,15 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 import torch
+import torch.nn.functional as F
 
-from comet_graph import models
+import comet_graph
+from comet_graph import api, models
 from comet_graph.errors import CometError
 from comet_graph.ir import annotations
+from comet_graph.passes.pipeline import lower
 
-SMALL = [name for name in models.NAMES if models.NETWORKS[name].classes != 1000]
+SMALL = [name for name in models.NAMES if models.NETWORKS[name].classes < 1000]
 
 
 def run(model, x):
@@ -20,7 +23,7 @@ def run(model, x):
     options.intra_op_num_threads = 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), options)
-    return session.run(["logits"], {"input": x.numpy()})[0]
+    return session.run(None, {"input": x.numpy()})[0]
 
 
 def state(model):
@@ -68,6 +71,40 @@ def test_small_networks_take_other_shapes_and_class_counts(name):
     assert np.isfinite(logits).all() and logits.std() > 0
 
 
+def gpt_logits(w, tokens):
+    def linear(name, x):
+        return F.linear(x, w[f"{name}.weight"], w[f"{name}.bias"])
+
+    def norm(name, x):
+        return F.layer_norm(x, [384], w[f"{name}.weight"], w[f"{name}.bias"])
+
+    x = w["embedding.weight"][tokens] + w["positions.weight"]
+    for name in (f"blocks.{number}" for number in range(6)):
+        h = norm(f"{name}.attention_norm", x)
+        heads = [
+            linear(f"{name}.{part}", h).unflatten(2, (6, 64)).transpose(1, 2) for part in ("query", "key", "value")
+        ]
+        x = x + linear(f"{name}.out", F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
+        x = x + linear(f"{name}.down", F.gelu(linear(f"{name}.up", norm(f"{name}.mlp_norm", x))))
+    return norm("norm", x) @ w["embedding.weight"].T
+
+
+def test_small_gpt_predicts_the_next_token_without_making_its_logits():
+    options, tokens = {"input_shapes": {"input": (1, 9)}, "classes": 500}, torch.randint(500, (3, 9))
+    net = comet_graph.rewrite("small_gpt", policy="lossless", **options)
+    graph, weights = api.source_graph(net), dict(net.named_parameters())
+    onnx.checker.check_model(ir.to_proto(graph), full_check=True)
+    assert [node.op_type for node in lower(graph).graph][-1] == "linear_cross_entropy"
+
+    logits = gpt_logits(weights, tokens)
+    loss, expected = net(tokens), F.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
+    assert [loss.item(), run(graph, tokens)] == pytest.approx([expected.item()] * 2, rel=1e-5)
+    torch.testing.assert_close(*(torch.autograd.grad(y, list(weights.values())) for y in (loss, expected)))
+    scorer = comet_graph.rewrite("small_gpt", outputs=["logits"], **options)
+    scorer.load_state_dict(net.state_dict())
+    torch.testing.assert_close(scorer(tokens), logits)
+
+
 def test_efficientnet_drops_more_paths_with_depth():
     ratios = [n.attributes["ratio"].value for n in models.build("efficientnet_b0").graph if n.op_type == "DropPath"]
     reference, _ = torchvision_shapes("efficientnet_b0")
@@ -98,6 +135,7 @@ def test_the_first_loss_is_near_a_uniform_guess():
         ("resnet18", {"input_shapes": {"data": (1, 3, 28, 28)}}, "only input is 'input'"),
         ("resnet18", {"input_shapes": {"input": (3, 28, 28)}}, "input=1,3,224,224"),
         ("fashion_cnn", {"classes": 0}, "at least 1"),
+        ("small_gpt", {"input_shapes": {"input": (1, 1)}}, "at least 2 tokens"),
     ],
 )
 def test_refusals(name, options, message):

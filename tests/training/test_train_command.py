@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from lowering_helpers import parse
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
@@ -245,3 +246,16 @@ def test_a_step_reads_nothing_from_the_device_between_log_lines(cli, monkeypatch
     with Reads():
         cli(*words)
     assert reads[1:6] == [["tolist"], [], [], ["tolist"], []]
+
+
+def test_a_network_that_returns_its_loss_gets_tokens_and_labels(cli):
+    text = """g (int64[N,4] ids, int64[N,4] labels) => (float loss) {
+        h = Gather(table, ids) s = Transpose<perm=[0,2,1]>(h) loss = SoftmaxCrossEntropyLoss(s, labels) }"""
+    onnx.save(parse(text, table=(5, 5)), "net.onnx")
+    ids = np.random.default_rng(0).integers(0, 5, (64, 4), np.uint16)
+    np.savez("data.npz", ids=ids, labels=(ids + 1) % 5)
+    assert "own loss" in cli("train", "net.onnx", "--data", "data.npz", "--steps", 30, "--lr", 2, "-o", "run")
+    assert saved("run").weights["table"].argmax(1).tolist() == [1, 2, 3, 4, 0]
+    ids[40] = 5
+    np.savez("data.npz", ids=ids, labels=ids % 5)
+    assert "knows the ids 0 to 4" in cli("train", "net.onnx", "--data", "data.npz", code=1)

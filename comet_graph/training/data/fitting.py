@@ -12,7 +12,7 @@ import torch
 from comet_graph.errors import CometError, CometWarning
 from comet_graph.recipe import Feed
 from comet_graph.training.data import images
-from comet_graph.training.data.dataset import holds_files, is_from_caffe, smaller_end_is_last
+from comet_graph.training.data.dataset import Data, holds_files, is_from_caffe, smaller_end_is_last
 from comet_graph.training.data.stored import Array, mapped
 from comet_graph.training.data.transforms import Geometry, Transform
 from comet_graph.training.settings import Settings
@@ -31,6 +31,7 @@ class Input:
     dtype: torch.dtype
     shape: tuple[int, ...]
     free: tuple[bool, ...]
+    vocabulary: int | None = None  # if its values pick the rows of a table
 
     def accepts(self, shape: tuple[int, ...]) -> bool:
         return len(shape) == len(self.shape) and all(
@@ -76,6 +77,23 @@ def arrange(samples: Array, wanted: Input) -> Array:
     if (first.size,) == wanted.shape:
         return mapped(_flattened, samples)
     raise _wrong_shape(samples.shape[1:], wanted, "")
+
+
+def check_indices(data: Data, wanted: Input) -> None:
+    """On the host as they are loaded, since a GPU would answer a wrong one by ending the process."""
+    for split in data.splits:
+        if wanted.vocabulary and split[wanted.name].dtype.kind in "iu":
+            split[wanted.name] = mapped(partial(_in_vocabulary, wanted), split[wanted.name])
+
+
+def _in_vocabulary(wanted: Input, block: np.ndarray) -> np.ndarray:
+    assert wanted.vocabulary
+    if int(block.min()) < -wanted.vocabulary or int(block.max()) >= wanted.vocabulary:
+        raise CometError(
+            f"The data for input {wanted.name!r} runs from {block.min()} to {block.max()}, and the network knows the "
+            f"ids 0 to {wanted.vocabulary - 1}. Use the network's own tokenizer, or give small_gpt --classes."
+        )
+    return block
 
 
 def _flattened(block: np.ndarray) -> np.ndarray:
