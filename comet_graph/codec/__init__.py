@@ -8,6 +8,7 @@ from comet_graph.codec.grid import Grid, Symbols
 from comet_graph.codec.lossy import compress, decode, decompress, encode, rms_step, statistics
 from comet_graph.codec.norms import (
     fuses,
+    measured_table,
     moments,
     norm_correction,
     norm_gradient,
@@ -37,6 +38,7 @@ __all__ = [
     "decompress",
     "encode",
     "fuses",
+    "measured_table",
     "mix",
     "moments",
     "norm_correction",

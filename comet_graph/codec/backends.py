@@ -65,6 +65,10 @@ class Backend(Protocol):
         settings: NormSettings,
     ) -> Tensor: ...
 
+    def measured_table(
+        self, x: Tensor, weight: Tensor, bias: Tensor, running: Moments | None, settings: NormSettings
+    ) -> Tensor: ...
+
     def normalise(
         self, x: Tensor, layout: Layout, table: Tensor, addend: Tensor | None, leak: float, out: Tensor
     ) -> None: ...
@@ -101,6 +105,8 @@ class Backend(Protocol):
 
 
 def backend_for(x: Tensor) -> Backend:
+    if type(x) is Tensor and x.is_cpu:  # the usual case skips the slower questions
+        return _device_backend("cpu")
     if x.is_meta or isinstance(x, FakeTensor):
         return shapes_only
     return _device_backend("cpu" if x.is_cpu else x.device.type)

@@ -45,10 +45,21 @@ def norm_table(
 ) -> Tensor:
     """A row for each `Vector`. The grid follows the `found` moments, the layer normalises by the `used` ones, and the
     `running` ones move towards those that were found, with no change of version. Takes vectors of any type."""
-    for vector in (*found, *used, weight, bias, *(running or ())):
-        if vector.dtype != torch.float32 or vector.shape != weight.shape or not vector.is_contiguous():
-            return reference.norm_table(found, used, weight, bias, running, settings)
-    return backends.backend_for(found.mean).norm_table(found, used, weight, bias, running, settings)
+    is_plain = _are_plain(weight.shape, *found, *used, weight, bias, *(running or ()))
+    backend = backends.backend_for(found.mean) if is_plain else reference
+    return backend.norm_table(found, used, weight, bias, running, settings)
+
+
+def measured_table(x: Tensor, weight: Tensor, bias: Tensor, running: Moments | None, settings: NormSettings) -> Tensor:
+    """`norm_table` for x's own moments. Takes any x."""
+    if fuses(x) and _are_plain(x.shape[1:2], weight, bias, *(running or ())):
+        return backends.backend_for(x).measured_table(x, weight, bias, running, settings)
+    found = moments(x)
+    return norm_table(found, found, weight, bias, running, settings)
+
+
+def _are_plain(shape: torch.Size, *vectors: Tensor) -> bool:
+    return all(x.dtype is torch.float32 and x.shape == shape and x.is_contiguous() for x in vectors)
 
 
 def normalise(x: Tensor, table: Tensor, addend: Tensor | None, leak: float, out: Tensor) -> None:

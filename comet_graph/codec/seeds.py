@@ -1,11 +1,14 @@
 """Seeds that share nothing with their neighbours."""
 
+import functools
+
 
 def mix(*numbers: int) -> int:
     """A 63-bit seed that depends on every bit of `numbers`."""
     return _split_mix(numbers) >> 1
 
 
+@functools.lru_cache(maxsize=4096)  # a code is decoded several times
 def dither_keys(seed: int) -> tuple[int, int]:
     """The two 32-bit keys of the dither's hash."""
     state = _split_mix((int(seed),))

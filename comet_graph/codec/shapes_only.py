@@ -31,6 +31,10 @@ def norm_table(found: Moments, *arguments: object, **options: object) -> Tensor:
     return found.mean.new_empty((len(Vector), found.mean.numel()))
 
 
+def measured_table(x: Tensor, *arguments: object, **options: object) -> Tensor:
+    return norm_table(moments(x))
+
+
 def normalise_and_encode(x: Tensor, *arguments: object, **options: object) -> Buffer:
     return Buffer(x.new_empty(0, dtype=torch.uint8))
 

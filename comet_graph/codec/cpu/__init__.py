@@ -12,6 +12,7 @@ from comet_graph.codec.cpu.launch import (
     unpack_offsets,
 )
 from comet_graph.codec.cpu.norm_launch import (
+    measured_table,
     moments,
     norm_correction,
     norm_gradient,
@@ -25,6 +26,7 @@ __all__ = [
     "apply_mask",
     "decode",
     "encode",
+    "measured_table",
     "moments",
     "norm_correction",
     "norm_gradient",

@@ -13,9 +13,7 @@ from torch import Tensor
 from comet_graph.codec.cpu import chunks, decoder, elementwise, encoder
 from comet_graph.codec.cpu.elementwise import MaskJob, OffsetJob, StatisticsJob
 from comet_graph.codec.cpu.kernels import MachineCode, compiled
-from comet_graph.codec.cpu.rounding import GridFields
 from comet_graph.codec.cpu.threads import new_counters, run, thread_count
-from comet_graph.codec.cpu.tiles import Geometry
 from comet_graph.codec.grid import LEAST_RMS, Grid
 from comet_graph.codec.layout import Layout
 from comet_graph.codec.packed import SLACK, Buffer, Packed, largest_size
@@ -25,33 +23,28 @@ from comet_graph.codec.window import WindowTables
 _LEAST_PIECE = 2**16  # bytes
 
 
-class Tables:
-    """Addresses and lengths of float32 tables. Plain numbers stay valid for as long as this object lives."""
-
-    def __init__(self) -> None:
-        self._numbers: list[array.array] = []
-
-    def of(self, values: Tensor | float) -> tuple[int, int]:
-        if isinstance(values, Tensor):
-            return values.data_ptr(), values.numel()
-        self._numbers.append(array.array("f", (values,)))
-        return self._numbers[-1].buffer_info()
-
-    def grid_fields(self, grid: Grid) -> GridFields:
-        origin = self.of(0.0 if grid.origin is None else grid.origin)
-        dither = (0, 0, 0) if grid.seed is None else (1, *dither_keys(grid.seed))
-        return GridFields(*self.of(grid.step), *origin, self.of(grid.below)[0], *dither)
+Table = tuple[int, int]  # see `GridFields`
 
 
+@functools.lru_cache(maxsize=256)
 def bits_of(number: float) -> int:
     """A float64 as a job's field."""
     return struct.unpack("q", struct.pack("d", number))[0]
 
 
-@functools.lru_cache(maxsize=4096)
-def _geometry(layout: Layout, start: int, stop: int, per_channel: bool) -> Geometry:
-    channels, inner = (layout.channels, layout.inner) if per_channel else (1, layout.count)
-    return Geometry(layout.count, layout.columns, channels, inner, start, stop, *layout.chunk_range(start, stop))
+def _table(values: Tensor | float | None) -> Table:
+    if isinstance(values, Tensor):
+        return values.data_ptr(), values.numel()
+    return bits_of(values or 0.0), 0
+
+
+def _tensor_job(layout: Layout, grid: Grid, start: int, stop: int, has_tables: bool) -> tuple[int, ...]:
+    """A Geometry and GridFields. `has_tables` says that something other than the grid varies by channel."""
+    step, origin = _table(grid.step), _table(grid.origin)
+    channels = (layout.channels, layout.inner) if has_tables or step[1] > 1 or origin[1] > 1 else (1, layout.count)
+    dither = (0, 0, 0) if grid.seed is None else (1, *dither_keys(grid.seed))
+    geometry = (layout.count, layout.columns, *channels, start, stop, *layout.chunk_range(start, stop))
+    return *geometry, *step, *origin, bits_of(grid.below), *dither
 
 
 def encode(x: Tensor, layout: Layout, grid: Grid, coder: str, site: Hashable) -> Buffer:
@@ -63,58 +56,49 @@ def run_encoder(
 ) -> Buffer:
     """Fills pieces of scratch with about 4 bits per value each, usually one, then joins them at their exact size."""
     write_chunk = compiled(chunks.write_chunk, coder, layout.columns == 1)
-    tables, threads = Tables(), thread_count(layout.count)
-    job = (*_geometry(layout, 0, layout.count, grid.per_channel), *tables.grid_fields(grid))
+    threads, item_size = thread_count(layout.count), x.element_size()
+    job = (*_tensor_job(layout, grid, 0, layout.count, False), x.data_ptr(), write_chunk.address)
     allowance = max(layout.count // 2, _LEAST_PIECE)
     # Every thread may start one more part just short of the allowance.
-    room = min(allowance + threads * encoder.largest_part(x.element_size()), largest_size(layout, x.element_size()))
+    room = min(allowance + threads * encoder.largest_part(item_size), largest_size(layout, item_size))
 
-    size = ctypes.c_int64(4 * layout.chunks)
-    directory = array.array("B", bytes(size.value))
-    pieces: list[tuple[object, int, int]] = [(directory, *directory.buffer_info())]
-    counters = new_counters(threads)
+    size, counters = array.array("q", (4 * layout.chunks,)), new_counters(threads)
+    pieces: list[tuple[Tensor, int]] = []
+    before = 0  # the first piece starts with the directory
     while True:
-        scratch, before = x.new_empty(room, dtype=torch.uint8), size.value
-        output = (scratch.data_ptr() - before, ctypes.addressof(size), before + allowance)
-        fields = encoder.EncodeFields(x.data_ptr(), write_chunk.address, directory.buffer_info()[0], *output)
+        limit = size[0] + allowance
+        scratch = x.new_empty(size[0] - before + room, dtype=torch.uint8)
+        directory = (pieces[0][0] if pieces else scratch).data_ptr()
+        fields = (directory, scratch.data_ptr() - before, size.buffer_info()[0], limit)  # the rest of `EncodeFields`
         run(kernel, job + fields + later_fields, threads, counters)
-        pieces.append((scratch, scratch.data_ptr(), size.value - before))
-        if size.value - before < allowance:  # a piece that isn't full was the last
+        pieces.append((scratch, size[0] - before))
+        before = size[0]
+        if before < limit:  # a piece that isn't full was the last
             break
 
-    data = x.new_empty(size.value + SLACK, dtype=torch.uint8)
+    data = x.new_empty(before + SLACK, dtype=torch.uint8)
     target = data.data_ptr()
-    for _, address, length in pieces:
-        ctypes.memmove(target, address, length)
+    for scratch, length in pieces:
+        ctypes.memmove(target, scratch.data_ptr(), length)
         target += length
     ctypes.memset(target, 0, SLACK)
     return Buffer(data)
 
 
 def decode(packed: Packed, start: int, out: Tensor, scale: Tensor | None, offset: Tensor | None, rectify: bool) -> None:
-    tables, count = Tables(), out.numel()
-    scales, offsets = (None, None) if scale is None or offset is None else (tables.of(scale), tables.of(offset))
-    job = decoding_job(packed, tables, start, start + count, out.data_ptr(), scales, offsets, rectify)
+    count, affine = out.numel(), None if scale is None else (*_table(scale), *_table(offset))
+    job = decoding_job(packed, start, start + count, out.data_ptr(), affine, rectify)
     run(compiled(decoder.decode, packed.dtype, packed.grid.symbols), job, thread_count(count))
 
 
 def decoding_job(
-    packed: Packed,
-    tables: Tables,
-    start: int,
-    stop: int,
-    output: int,
-    scales: tuple[int, int] | None,
-    offsets: tuple[int, int] | None,
-    rectify: bool,
+    packed: Packed, start: int, stop: int, output: int, affine: tuple[int, ...] | None, rectify: bool
 ) -> tuple[int, ...]:
-    """A Geometry, GridFields and DecodeFields."""
-    grid, rescaled = tables.grid_fields(packed.grid), scales is not None
-    scales, offsets = scales or tables.of(1.0), offsets or (grid.origin, grid.origin_entries)
-    per_channel = max(grid.step_entries, grid.origin_entries, scales[1], offsets[1]) > 1
-    read_chunk = compiled(chunks.read_chunk, packed.coder, packed.layout.columns == 1)
-    fields = (packed.buffer.data.data_ptr(), read_chunk.address, output, *scales, *offsets, rescaled, rectify)
-    return *_geometry(packed.layout, start, stop, per_channel), *grid, *fields
+    """A Geometry, GridFields and DecodeFields. `affine` is the fields of two tables, scale and offset."""
+    layout, tables = packed.layout, affine or (*_table(1.0), *_table(packed.grid.origin))
+    read_chunk = compiled(chunks.read_chunk, packed.coder, layout.columns == 1)
+    job = _tensor_job(layout, packed.grid, start, stop, tables[1] > 1 or tables[3] > 1)
+    return *job, packed.buffer.data.data_ptr(), read_chunk.address, output, *tables, affine is not None, rectify
 
 
 def statistics(x: Tensor) -> Tensor:

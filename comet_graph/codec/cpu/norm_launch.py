@@ -8,7 +8,7 @@ from torch import Tensor
 
 from comet_graph.codec.cpu import norm_vectors, norms
 from comet_graph.codec.cpu.kernels import compiled
-from comet_graph.codec.cpu.launch import Tables, bits_of, decoding_job, run_encoder
+from comet_graph.codec.cpu.launch import bits_of, decoding_job, run_encoder
 from comet_graph.codec.cpu.threads import run, run_alone, thread_count
 from comet_graph.codec.grid import Grid
 from comet_graph.codec.layout import Layout
@@ -17,6 +17,7 @@ from comet_graph.codec.vectors import Moments, NormSettings, Vector
 
 _PARTS_PER_THREAD = 4  # so that a thread that falls behind can be helped
 _VECTORS = len(Vector)
+_SCALE_AT, _OFFSET_AT = 4 * Vector.INVERSE_STD, 4 * Vector.NORMAL_AT_ORIGIN  # in a table, in bytes per channel
 
 
 def _parts(threads: int) -> int:
@@ -28,26 +29,46 @@ def _address(x: Tensor | None) -> int:
 
 
 def moments(x: Tensor) -> Moments:
-    count, channels, source = x.numel(), x.shape[1], x.data_ptr()
+    mean, variance = x.new_empty((2, x.shape[1]), dtype=torch.float32)
+    _find_moments(x, len(mean), mean.data_ptr(), variance.data_ptr())
+    return Moments(mean, variance)
+
+
+def _find_moments(x: Tensor, channels: int, mean: int, variance: int) -> None:
+    count, source, dtype = x.numel(), x.data_ptr(), x.dtype
     rows, threads = count // channels, thread_count(count)
     parts = _parts(threads)
     sums = array.array("d", bytes(16 * parts * channels))
     at = sums.buffer_info()[0]
-    run(compiled(norms.moment_sums, x.dtype), (rows, channels, parts, source, at), threads)
-    mean, variance = x.new_empty(channels, dtype=torch.float32), x.new_empty(channels, dtype=torch.float32)
-    job = (channels, at, parts, rows, source, mean.data_ptr(), variance.data_ptr())
-    run_alone(compiled(norm_vectors.finish_moments, x.dtype), job)
-    return Moments(mean, variance)
+    run(compiled(norms.moment_sums, dtype), (rows, channels, parts, source, at), threads)
+    run_alone(compiled(norm_vectors.finish_moments, dtype), (channels, at, parts, rows, source, mean, variance))
 
 
 def norm_table(
     found: Moments, used: Moments, weight: Tensor, bias: Tensor, running: Moments | None, settings: NormSettings
 ) -> Tensor:
-    channels, numbers = weight.numel(), array.array("f", settings.numbers())
-    table = found.mean.new_empty((_VECTORS, channels))
-    vectors = map(_address, (*found, *used, weight, bias, *(running or (None, None))))
-    run_alone(compiled(norm_vectors.norm_table), (channels, table.data_ptr(), numbers.buffer_info()[0], *vectors))
+    table = found.mean.new_empty((_VECTORS, weight.numel()))
+    _fill_table(table.data_ptr(), tuple(map(_address, (*found, *used))), weight, bias, running, settings)
     return table
+
+
+def measured_table(x: Tensor, weight: Tensor, bias: Tensor, running: Moments | None, settings: NormSettings) -> Tensor:
+    """The moments go straight to their rows."""
+    channels = weight.numel()
+    table = x.new_empty((_VECTORS, channels), dtype=torch.float32)
+    mean = table.data_ptr()
+    _find_moments(x, channels, mean, mean + 4 * channels)
+    _fill_table(mean, (mean, mean + 4 * channels) * 2, weight, bias, running, settings)
+    return table
+
+
+def _fill_table(
+    table: int, moments: tuple[int, ...], weight: Tensor, bias: Tensor, running: Moments | None, settings: NormSettings
+) -> None:
+    numbers = array.array("f", settings.numbers())
+    averages = (running.mean.data_ptr(), running.variance.data_ptr()) if running else (0, 0)
+    job = (weight.numel(), table, numbers.buffer_info()[0], *moments, weight.data_ptr(), bias.data_ptr(), *averages)
+    run_alone(compiled(norm_vectors.norm_table), job)
 
 
 def _normalise_fields(x: Tensor, table: Tensor, addend: Tensor | None, leak: float, out: Tensor) -> tuple[int, ...]:
@@ -75,11 +96,11 @@ def normalise_and_encode(
     return run_encoder(kernel, x, layout, grid, coder, _normalise_fields(x, table, addend, leak, out))
 
 
-def _normal_job(packed: Packed, table: int, tables: Tables) -> tuple[int, ...]:
+def _normal_job(packed: Packed, table: int) -> tuple[int, ...]:
     """The decoder's job for x̂."""
     channels = packed.layout.columns
-    scale, offset = (table + 4 * channels * vector for vector in (Vector.INVERSE_STD, Vector.NORMAL_AT_ORIGIN))
-    return decoding_job(packed, tables, 0, packed.layout.count, 0, (scale, channels), (offset, channels), False)
+    affine = (table + _SCALE_AT * channels, channels, table + _OFFSET_AT * channels, channels)
+    return decoding_job(packed, 0, packed.layout.count, 0, affine, False)
 
 
 def norm_sums(
@@ -92,12 +113,12 @@ def norm_sums(
     out: Tensor | None,
     sums: Tensor | None,
 ) -> Tensor:
-    tables, threads, fresh = Tables(), thread_count(packed.layout.count), sums is None
+    threads, fresh = thread_count(packed.layout.count), sums is None
     if sums is None:
         sums = table.new_empty((_parts(threads), 2, packed.layout.columns), dtype=torch.float64)
     gates = (0, gate.words.data_ptr()) if isinstance(gate, PackedBits) else (_address(gate), 0)
     tensors = (grad.data_ptr(), _address(extra), *gates, _address(out))
-    job = (*_normal_job(packed, table.data_ptr(), tables), *tensors, bits_of(leak), sums.data_ptr(), len(sums), fresh)
+    job = (*_normal_job(packed, table.data_ptr()), *tensors, bits_of(leak), sums.data_ptr(), sums.shape[0], fresh)
     run(compiled(norms.norm_sums, packed.dtype, packed.grid.symbols), job, threads)
     return sums
 
@@ -112,6 +133,6 @@ def norm_correction(sums: Tensor, table: Tensor, share: float) -> tuple[Tensor, 
 
 
 def norm_gradient(packed: Packed, table: Tensor, grad: Tensor, out: Tensor) -> None:
-    tables, address = Tables(), table.data_ptr()
-    job = (*_normal_job(packed, address, tables), address, grad.data_ptr(), out.data_ptr())
+    address = table.data_ptr()
+    job = (*_normal_job(packed, address), address, grad.data_ptr(), out.data_ptr())
     run(compiled(norms.norm_gradient, packed.dtype, packed.grid.symbols), job, thread_count(packed.layout.count))

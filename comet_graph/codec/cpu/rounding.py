@@ -8,19 +8,22 @@ from comet_graph.codec.cpu.code import Code
 from comet_graph.codec.cpu.floats import arithmetic_type, rounded
 from comet_graph.codec.cpu.kernels import Field
 from comet_graph.codec.cpu.tiles import STRIP, Geometry
-from comet_graph.codec.cpu.values import F32, I32, I64, Value, bits_in
+from comet_graph.codec.cpu.values import F32, F64, I32, I64, Value, bits_in
 from comet_graph.codec.grid import Symbols
 from comet_graph.codec.packed import SYMBOL_LIMIT, TINY
 
 
 class GridFields(NamedTuple):
-    """The fields of a job that follow its geometry. Each table is an address and a number of entries."""
+    """The fields of a job that follow its geometry.
+
+    Each table is the address of float32 values and their number, or the bits of one float64 and 0.
+    """
 
     step: Field
     step_entries: Field
     origin: Field
     origin_entries: Field
-    below: Field  # an address
+    below: Field  # the bits of a float64
     dithered: Field
     first_key: Field
     second_key: Field
@@ -37,10 +40,16 @@ class Lanes(NamedTuple):
 
     def look_up(self, address: Value, entries: Value) -> Value:
         table, varies = self.code.array(address, F32), entries > 1
+
+        def single() -> Value:
+            return self.code.choose(
+                entries == 0, lambda: address.view(F64).to(F32), lambda: table[varies.select(self.channel, 0)]
+            )
+
         return self.code.choose(
             varies & (self.geometry.inner == 1),
             lambda: table.load_some(self.channel, self.width, STRIP),
-            lambda: table[varies.select(self.channel, 0)].splat(STRIP),
+            lambda: single().splat(STRIP),
         ).to(arithmetic_type(self.dtype))
 
 
@@ -51,7 +60,7 @@ class Rounding:
         self.dtype, self.symbols = lanes.dtype, symbols
         self.origin = lanes.look_up(grid.origin, grid.origin_entries)
         step = lanes.look_up(grid.step, grid.step_entries)
-        self._steps = (step, step * lanes.code.array(grid.below, F32)[0])
+        self._steps = (step, step * grid.below.view(F64).to(F32))
         self._reciprocals = tuple(step.like(1) / s for s in self._steps)
         self._integer = I32 if step.element == F32 else I64
         self._flip = (step < 0).to(self._integer) << bits_in(step.element) - 1

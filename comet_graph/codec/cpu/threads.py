@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 import torch
 
-from comet_graph.codec.cpu.kernels import COUNTER_STRIDE, MachineCode
+from comet_graph.codec.cpu.kernels import COUNTER_STRIDE, MachineCode, Team
 
 _LEAST_SHARED = 2**16  # elements; with fewer, waking threads costs more than it saves
 _IMPORTED_BY = os.getpid()
+_TEAM_BYTES = 8 * len(Team._fields)
+_COUNTER = array.array("q", [0] * COUNTER_STRIDE)
 
 
 def thread_count(elements: int) -> int:
@@ -21,16 +23,15 @@ def thread_count(elements: int) -> int:
 
 
 def new_counters(threads: int) -> array.array:
-    return array.array("q", bytes(8 * COUNTER_STRIDE * threads))
+    return _COUNTER * threads
 
 
 def run(kernel: MachineCode, job: Iterable[int], threads: int, counters: array.array | None = None) -> None:
     """Each thread calls the kernel and takes parts of the job. An earlier run's `counters` resume it."""
     counters = counters or new_counters(threads)
     openmp = _openmp() if threads > 1 and os.getpid() == _IMPORTED_BY else None  # its pool doesn't survive a fork
-    team = (threads, openmp.thread_number if openmp else 0, counters.buffer_info()[0])  # see `kernels.Team`
-    words = array.array("q", (*team, *job))
-    address = words.buffer_info()[0] + len(team) * words.itemsize
+    words = array.array("q", (threads, openmp.thread_number if openmp else 0, counters.buffer_info()[0], *job))
+    address = words.buffer_info()[0] + _TEAM_BYTES
     if threads == 1:
         kernel.call(address)
     elif openmp:

@@ -18,6 +18,7 @@ from comet_graph.codec.cuda.backend import (
     unpack_offsets,
 )
 from comet_graph.codec.cuda.norms import (
+    measured_table,
     moments,
     norm_correction,
     norm_gradient,
@@ -31,6 +32,7 @@ __all__ = [
     "apply_mask",
     "decode",
     "encode",
+    "measured_table",
     "moments",
     "norm_correction",
     "norm_gradient",

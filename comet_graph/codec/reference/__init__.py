@@ -2,6 +2,7 @@
 
 from comet_graph.codec.reference.bits import apply_mask, pack_mask, pack_offsets, unpack_mask, unpack_offsets
 from comet_graph.codec.reference.norms import (
+    measured_table,
     moments,
     norm_correction,
     norm_gradient,
@@ -16,6 +17,7 @@ __all__ = [
     "apply_mask",
     "decode",
     "encode",
+    "measured_table",
     "moments",
     "norm_correction",
     "norm_gradient",

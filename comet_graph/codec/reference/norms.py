@@ -47,6 +47,11 @@ def norm_table(
     return table
 
 
+def measured_table(x: Tensor, weight: Tensor, bias: Tensor, running: Moments | None, settings: NormSettings) -> Tensor:
+    found = moments(x)
+    return norm_table(found, found, weight, bias, running, settings)
+
+
 def normalise(x: Tensor, layout: Layout, table: Tensor, addend: Tensor | None, leak: float, out: Tensor) -> None:
     mean, gain, bias = _spread(table, x, Vector.MEAN, Vector.GAIN, Vector.BIAS)
     y = ((x - mean) * gain + bias).to(x.dtype)

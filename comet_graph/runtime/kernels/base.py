@@ -14,6 +14,8 @@ Shape = tuple[int, ...]
 Axes = Sequence[int | None] | None
 K = TypeVar("K", bound=type["Kernel"])
 
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
 KERNELS: dict[str, Callable[..., "Kernel"]] = {}
 
 
@@ -54,6 +56,11 @@ class Kernel:
     needs: Sequence[bool] = ()  # by input, whether it will get a gradient
     shapes: Sequence[Shape] = ()  # of the whole inputs
 
+    @property
+    def keeps_state(self) -> bool:
+        """Only `begin` and `forward` may remember anything about a pass."""
+        return type(self).begin is not Kernel.begin or type(self).forward is not Kernel.forward
+
     def reads(self, needs: Sequence[bool]) -> Sequence[int]:
         """The inputs whose values backward reads, given which inputs need a gradient."""
         return ()
@@ -88,6 +95,10 @@ class Kernel:
     def reach(self, part: Part, shapes: Sequence[Shape]) -> Span:
         """The stretch of the inputs that a stretch of the output comes from. It is never empty."""
         return part.span
+
+    def cast(self, position: int, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """Under autocast, before `arrange`. One copy can serve both."""
+        return tensor.to(dtype)
 
     def arrange(self, position: int, tensor: Tensor) -> Tensor:
         """Put an input in the layout that the kernel runs fastest on."""
@@ -172,9 +183,9 @@ def other_than_channels(tensor: Tensor) -> list[int]:
 
 def channels_last(tensor: Tensor) -> torch.memory_format:
     """The format in which convolution and pooling need no reordering workspace."""
-    if tensor.dtype == torch.float64 or tensor.device.type not in ("cpu", "cuda", "meta"):
+    if tensor.dtype is torch.float64 or not (tensor.is_cpu or tensor.is_cuda or tensor.is_meta):
         return torch.contiguous_format
-    return {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.dim(), torch.contiguous_format)
+    return _CHANNELS_LAST.get(tensor.dim(), torch.contiguous_format)
 
 
 def torch_padding(padding: Sequence[int]) -> list[int]:

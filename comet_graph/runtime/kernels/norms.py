@@ -29,9 +29,11 @@ from comet_graph.runtime.kernels.smooth import GroupNorm
 from comet_graph.runtime.regions.slices import Part, joined, take
 from comet_graph.runtime.running_statistics import momentum_now
 
+_norm_backward = torch.ops.aten.native_batch_norm_backward.default
+
 
 def _row(vector: Vector) -> Any:
-    return property(lambda statistics: statistics.table[vector])
+    return property(lambda statistics: statistics.rows[vector])
 
 
 @dataclass(eq=False)
@@ -41,6 +43,9 @@ class Statistics:
     table: Tensor
     eps: float
     count: int  # values per channel
+
+    def __post_init__(self) -> None:
+        self.rows = self.table.unbind()
 
     mean, var, inverse_std = _row(Vector.MEAN), _row(Vector.VARIANCE), _row(Vector.INVERSE_STD)
     weight, bias, gain = _row(Vector.WEIGHT), _row(Vector.BIAS), _row(Vector.GAIN)
@@ -86,13 +91,18 @@ class LiveNorm(Pointwise):
 
     def begin(self, inputs: Inputs, parts: Sequence[Part]) -> None:
         x, *self.vectors = padded(inputs, 5)
-        if wrong := {len(vector) for vector in self.vectors if vector is not None} - {self.shapes[0][1]}:
-            raise CometError(f"This norm has {wrong.pop()} channels, but its input has shape {list(self.shapes[0])}.")
-        if x is not None:
-            if not x.is_cpu or codec.fuses(x):  # PyTorch's CPU kernel takes two passes, and sums tiles more exactly
-                parts = list(dict.fromkeys(Part(part.rows if self.one_sample else None) for part in parts))
-            # The last tiles are still in cache, and the first are needed next.
-            self.measure((part, take(x, part)) for part in reversed(parts))
+        shape = self.shapes[0]
+        for own in self.shapes[1:]:
+            if own and own[0] != shape[1]:
+                raise CometError(f"This norm has {own[0]} channels, but its input has shape {list(shape)}.")
+        if x is None:
+            return
+        if len(parts) == 1:
+            return self.measure([(parts[0], x)])
+        if not x.is_cpu or codec.fuses(x):  # PyTorch's CPU kernel takes two passes, and sums tiles more exactly
+            parts = list(dict.fromkeys(Part(part.rows if self.one_sample else None) for part in parts))
+        # The last tiles are still in cache, and the first are needed next.
+        self.measure([(part, take(x, part)) for part in reversed(parts)])
 
     def measure(self, tiles: Iterable[tuple[Part, Tensor]]) -> None:
         """Makes `sets` from the tiles of the input, which it reads only if it must."""
@@ -129,11 +139,9 @@ class LiveNorm(Pointwise):
         if not (needs[1] or (needs[0] and self.uses_batch)):
             sums = grad.sum(other_than_channels(grad), dtype=stats.gain.dtype) if needs[2] else None
             return _scaled(grad, stats.gain) if needs[0] else None, None, sums
-        x = inputs[0]
-        if grad.stride()[1:] != x.stride()[1:]:  # unequal layouts fall onto a path several times slower
-            grad = torch.empty_like(x).copy_(grad)
+        x, grad = inputs[0], _laid_out_as(inputs[0], grad)
         with_dx = needs[0] and grad.is_cpu  # CUDA's own comes back channels-first
-        dx, *sums = torch.ops.aten.native_batch_norm_backward(
+        dx, *sums = _norm_backward(
             grad, x, stats.weight, stats.mean, stats.var, stats.mean, stats.inverse_std, False, self.eps,
             [with_dx, True, True],
         )  # fmt: skip
@@ -181,13 +189,25 @@ class BatchNorm(LiveNorm):
             )
         running = None if running_mean is None else Moments(running_mean, running_var)
         if self.uses_batch:
-            found = self._moments(tiles)[0]
-            self.sets = [self._statistics(found, found, count, running, momentum_now(self.momentum))]
+            (weight, bias), momentum = self.vectors[:2], momentum_now(self.momentum)
+            if isinstance(tiles, list) and len(tiles) == 1 and weight is not None and bias is not None:
+                settings = codec.NormSettings(self.eps, count, momentum, *self.grid)
+                table = codec.measured_table(tiles[0][1], weight, bias, running, settings)
+                self.sets = [Statistics(table, self.eps, count)]
+            else:
+                found = self._moments(tiles)[0]
+                self.sets = [self._statistics(found, found, count, running, momentum)]
             return
         wide = torch.promote_types(running_mean.dtype, torch.float32)
         used = Moments(running_mean.to(wide), running_var.to(wide))
         # The code's grid follows the batch even where the layer doesn't.
         self.sets = [self._statistics(self._moments(tiles)[0] if self.grid else used, used, count)]
+
+    def whole_backward(self, grad: Tensor, x: Tensor) -> Gradients:
+        """With the whole batch at hand, one call gives the gradient through the statistics too."""
+        stats = self.sets[0]
+        saved = (stats.mean, stats.inverse_std)
+        return _norm_backward(_laid_out_as(x, grad), x, stats.weight, None, None, *saved, True, self.eps, [True] * 3)
 
     def trace(self, part: Part, inputs: Inputs) -> Tensor:
         stats = self.sets[0]
@@ -240,6 +260,11 @@ class TiledGroupNorm(LiveNorm):
         if table.shape[1] != self.groups:
             table[Vector.SLOPE :] = self.pooled(table[Vector.SLOPE :])
         return grads
+
+
+def _laid_out_as(x: Tensor, grad: Tensor) -> Tensor:
+    """Unequal layouts fall onto a path several times slower."""
+    return grad if grad.stride()[1:] == x.stride()[1:] else torch.empty_like(x).copy_(grad)
 
 
 def _scaled(x: Tensor, vector: Tensor) -> Tensor:

@@ -29,6 +29,7 @@ from comet_graph.runtime.regions.slices import Part, Span
 _HAS_WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _LEAST_ROWS, _LEAST_FEATURES = 256, 16
 _SMALL_SECTION = 20480  # channels × depth × height; the threshold is PyTorch's
+_convolution_backward = torch.ops.aten.convolution_backward.default
 
 
 class Weighted(Kernel):
@@ -67,6 +68,7 @@ class Conv(Weighted):
         self.geometry = (
             self.stride, even, self.dilation, self.transposed, self.output_padding or [0] * rank, self.groups
         )  # fmt: skip
+        self.tiles: dict[Span, Conv] = {}
 
     def windows(self, shapes: Sequence[Shape]) -> list[Window]:
         return Window.each(shapes[1][2:], self.stride, self.padding, self.dilation)
@@ -93,13 +95,17 @@ class Conv(Weighted):
         """This convolution for a tile, which is padded only at the true borders."""
         if part.axis is None:
             return self
-        before, after = self.windows(self.shapes)[0].reach(part.span, self.shapes[0][2])[1]
-        padding = list(self.padding)
-        padding[0], padding[len(self.stride)] = before, after
-        return Conv(self.stride, padding, self.dilation, self.groups)
+        if part.span not in self.tiles:
+            padding = list(self.padding)
+            padding[0], padding[len(self.stride)] = self.windows(self.shapes)[0].reach(part.span, self.shapes[0][2])[1]
+            self.tiles[part.span] = Conv(self.stride, padding, self.dilation, self.groups)
+        return self.tiles[part.span]
 
     def replay(self, part: Part, inputs: Inputs) -> Tensor:
         return self.on(part).compute(inputs)
+
+    def cast(self, position: int, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        return tensor if tensor.dtype is dtype else tensor.to(dtype, memory_format=channels_last(tensor))
 
     def arrange(self, position: int, tensor: Tensor) -> Tensor:
         layout = channels_last(tensor)
@@ -128,9 +134,7 @@ class Conv(Weighted):
         doubled = self._misses_onednn(x)
         if doubled:  # a second row with no gradient is still the faster way
             x, grad = self.arrange(0, x.expand(2, -1, -1, -1, -1)), _with_zero_row(grad)
-        dx, dw, db = torch.ops.aten.convolution_backward(
-            self.arrange(0, grad), x, weight, bias_shape, *self.geometry, wanted
-        )
+        dx, dw, db = _convolution_backward(self.arrange(0, grad), x, weight, bias_shape, *self.geometry, wanted)
         if wanted[0] and doubled:
             dx = dx[:1]
         if wanted[0] and any(self.uneven):

@@ -30,17 +30,19 @@ class Collector:
         """`donors` may be overwritten once read, unless their address is in `pinned`. `others` belong to the caller."""
         self.tiling = tiling
         self.donors = dict(donors)
-        self.taken = {address(tensor) for tensor in others}
+        self.others = others
         self.pinned = pinned
         self.results: dict[str, Tensor] = {}
         self.placed: set[str] = set()  # the results that kernels write themselves
         self.written_over: dict[str, str] = {}  # by result, its donor
         self.waiting: list[tuple[str, Part, Tensor]] = []  # rows whose place is still to be read
 
-    def add(self, pieces: Mapping[str, tuple[Part, Tensor]], unread: Mapping[str, Span]) -> None:
-        """`unread` gives, by donor, what is still to be read in this sample."""
+    def add(
+        self, pieces: Mapping[str, tuple[Part, Tensor]], unread: Mapping[str, Span], fresh: Collection[str] = ()
+    ) -> None:
+        """`unread` gives, by donor, what is still to be read in this sample. `fresh` values are views of no other."""
         if len(self.tiling.tiles) == 1:
-            self.results.update({name: self.own(piece) for name, (_, piece) in pieces.items()})
+            self.adopt({name: piece for name, (_, piece) in pieces.items()}, fresh)
             return
         for name, (_, piece) in pieces.items():
             if name not in self.results:
@@ -61,11 +63,21 @@ class Collector:
                         cut(piece, part.axis, shifted(span, start))
                     )
 
-    def own(self, tensor: Tensor) -> Tensor:
-        if address(tensor) in self.taken or tensor_bytes(tensor) != tensor.untyped_storage().nbytes():
-            tensor = tensor.clone()
-        self.taken.add(address(tensor))
-        return tensor
+    def adopt(self, tensors: Mapping[str, Tensor], fresh: Collection[str]) -> None:
+        """Takes whole results, and copies those that share their memory or fill only a part of it."""
+        doubtful = []
+        for name, tensor in tensors.items():
+            if name in fresh and tensor._base is None:
+                self.results[name] = tensor
+            else:
+                doubtful.append(name)
+        if doubtful:
+            taken = set(map(address, (*self.others, *self.results.values())))
+            for name in doubtful:
+                tensor = tensors[name]
+                is_own = address(tensor) not in taken and tensor_bytes(tensor) == tensor.untyped_storage().nbytes()
+                self.results[name] = tensor if is_own else tensor.clone()
+                taken.add(address(self.results[name]))
 
     def place(self, name: str, part: Part, like: Tensor, busy: Collection[int]) -> Tensor | None:
         """The memory of a tile's result, for a kernel to write while donors at the `busy` addresses are still needed.
@@ -94,9 +106,7 @@ class Collector:
             self.written_over[name] = key
             increment_version(self.donors[key])
             return self.donors.pop(key).detach()
-        result = empty_like(piece, self.tiling.shapes[name])
-        self.taken.add(address(result))
-        return result
+        return empty_like(piece, self.tiling.shapes[name])
 
     def _donor(self, name: str, piece: Tensor, busy: Collection[int]) -> str | None:
         shape, axes = self.tiling.shapes[name], self.tiling.axes

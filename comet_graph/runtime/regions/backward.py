@@ -1,31 +1,34 @@
 """A region's backward pass, a tile at a time."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from comet_graph.runtime.bounds.probe import Probe, StepBackward
 from comet_graph.runtime.kernels.base import Gradients, channels_last, per_channel
-from comet_graph.runtime.kernels.norms import LiveNorm
-from comet_graph.runtime.kernels.weighted import Weighted
+from comet_graph.runtime.kernels.norms import BatchNorm, LiveNorm
 from comet_graph.runtime.regions.assembly import Collector, Pieces
 from comet_graph.runtime.regions.chains import Chain
 from comet_graph.runtime.regions.forward import Run
-from comet_graph.runtime.regions.fused import FusedGradient
+from comet_graph.runtime.regions.fused import FusedGradient, FusedNorm
 from comet_graph.runtime.regions.runner import StepRunner
+from comet_graph.runtime.regions.script import Reversal
 from comet_graph.runtime.regions.slices import WHOLE, Part, address, empty_like, shape_of, take
-from comet_graph.runtime.regions.tiling import Action, Tile
+from comet_graph.runtime.regions.tiling import Tile
 from comet_graph.runtime.storage.sources import Reader
 
 
 class Backward:
-    def __init__(self, run: Run, probe: Probe | None, needs: Sequence[Sequence[bool]] | None = None) -> None:
-        """`needs` says by step which inputs get a gradient, if not all that the schedule says."""
+    def __init__(self, run: Run, probe: Probe | None, only_sums: bool = False) -> None:
+        """With `only_sums`, it finds just the gradients that lead to the norms inside the region."""
         self.run = run
         self.probe = probe
-        self.needs = run.schedule.needs if needs is None else needs
+        self.only_sums = only_sums
+        self.needs = run.schedule.needs_for_sums or () if only_sums else run.schedule.needs
         self.shared_grads: dict[str, Tensor] = {}
+        self.fresh: set[str] = set()  # the gradients, here and above, whose memory nothing else sees
         self.grads: dict[str, Tensor] = {}  # of values that aren't cut inside a sample, for the rows at hand
         self.pieces = {name: Pieces(axis) for name, axis in run.tiling.axes.items()}  # of those that are
         self.reached: dict[str, tuple[torch.dtype, torch.device]] = {}  # the values that get any gradient
@@ -34,27 +37,25 @@ class Backward:
         self.corrections: dict[StepRunner, Sequence[tuple[Tensor, Tensor]]] = {}  # of the norms inside the region
         self.fused: dict[int, FusedGradient] = {}  # by the index of each step in a chain
         self.chains: dict[str, FusedGradient] = {}  # the same, by their output
-        self.gated_in: dict[
-            FusedGradient, str
-        ] = {}  # the result that holds a chain's gradient until its sums are whole
-        if probe is not None:  # it looks at every step, and a second backward should round as this one does
-            run.fused = {}
-        self._fuse()
+        # The result that holds a chain's gradient until its sums are whole.
+        self.gated_in: dict[FusedGradient, str] = {}
+        run.is_probed |= probe is not None  # a probe looks at every step, and a second backward must round alike
+        if not run.is_probed:
+            for chain in run.script.chains:
+                self._fuse(run.fused[chain.norm])
 
-    def _fuse(self) -> None:
-        run = self.run
-        for index, fused in run.fused.items():
-            chain = fused.chain
-            if index != chain.norm or not (fused.reads_code and self.needs[index][0]):
-                continue
-            is_late = fused.norm.uses_batch and chain.input in run.region.inputs
-            if is_late and chain.input not in chain.sole_reader_of:
-                continue
-            gradient = self.chains[chain.output] = FusedGradient(fused, run.sources.get(chain.output))
-            self.fused.update(dict.fromkeys(chain.steps, gradient))
-            if is_late:
-                alone = chain.addend in run.region.inputs and chain.addend in chain.sole_reader_of
-                self.gated_in[gradient] = str(chain.addend) if alone and self._reaches_addend(chain) else chain.input
+    def _fuse(self, fused: FusedNorm) -> None:
+        run, chain = self.run, fused.chain
+        is_late = fused.norm.uses_batch and chain.input in run.region.inputs
+        if not (fused.reads_code and self.needs[chain.norm][0]) or (
+            is_late and chain.input not in chain.sole_reader_of
+        ):
+            return
+        gradient = self.chains[chain.output] = FusedGradient(fused, run.sources.get(chain.output))
+        self.fused.update(dict.fromkeys(chain.steps, gradient))
+        if is_late:
+            alone = chain.addend in run.region.inputs and chain.addend in chain.sole_reader_of
+            self.gated_in[gradient] = str(chain.addend) if alone and self._reaches_addend(chain) else chain.input
 
     def _reaches_addend(self, chain: Chain) -> bool:
         return chain.add is not None and self.needs[chain.add][chain.addend_position]
@@ -68,9 +69,9 @@ class Backward:
         self._sweep(incoming, collector)
         for gradient in self.chains.values():
             for position, grad in gradient.finish_sums():
-                name = str(gradient.call.step.inputs[position])
-                self.shared_grads[name] = self.shared_grads[name] + grad if name in self.shared_grads else grad
-        results = collector.results | {name: collector.own(grad) for name, grad in self.shared_grads.items()}
+                self._add(self.shared_grads, str(gradient.call.step.inputs[position]), grad, is_fresh=True)
+        collector.adopt(self.shared_grads, self.fresh)
+        results = collector.results
         for gradient, name in self.gated_in.items():
             if gradient.sums:
                 if name != (source := gradient.chain.input):
@@ -85,7 +86,7 @@ class Backward:
 
     def _find_inner_corrections(self, incoming: Mapping[str, Tensor]) -> None:
         """A norm whose input is never whole can't be corrected afterwards, so a first sweep finds its sums."""
-        first = Backward(self.run, None, self.run.schedule.needs_for_sums)
+        first = Backward(self.run, None, only_sums=True)
         first._sweep(incoming, None)
         for gradient in first.chains.values():
             gradient.finish_sums()
@@ -96,10 +97,12 @@ class Backward:
     def _sweep(self, incoming: Mapping[str, Tensor], collector: Collector | None) -> None:
         if self.pieces:
             self._find_reached(incoming)
-        for tile in reversed(self.run.tiling.tiles):
-            found = self._tile(tile, incoming, collector)
+        script = self.run.script
+        steps = script.backward_for_sums or () if self.only_sums else script.backward
+        for tile, reversals in zip(reversed(script.tiling.tiles), steps, strict=True):
+            found = self._tile(tile, reversals, incoming, collector)
             if collector is not None:
-                collector.add(found, tile.unread_gradients)
+                collector.add(found, tile.unread_gradients, self.fresh)
             del found
 
     def _find_reached(self, incoming: Mapping[str, Tensor]) -> None:
@@ -111,25 +114,27 @@ class Backward:
                 self.reached |= {str(name): (dtype, like.device) for name, dtype, need in inputs if need}
 
     def _tile(
-        self, tile: Tile, incoming: Mapping[str, Tensor], collector: Collector | None
+        self, tile: Tile, reversals: Sequence[Reversal], incoming: Mapping[str, Tensor], collector: Collector | None
     ) -> dict[str, tuple[Part, Tensor]]:
-        run, reader = self.run, Reader()
+        run, reader, parts = self.run, Reader(), tile.parts
+        is_whole = len(run.tiling.tiles) == 1
         for name, grad in incoming.items():
-            if name in tile.parts:
-                self._accumulate(name, tile.parts[name], take(grad, tile.parts[name]), is_fresh=False)
-        for action in reversed(tile.actions):
-            name = run.calls[action.index].step.output
+            if name in parts:
+                self._accumulate(name, parts[name], grad if is_whole else take(grad, parts[name]), is_fresh=False)
+        for reversal in reversals:
+            action, name = reversal.action, reversal.output
             if action.index not in self.fused:
-                self._step(action, reader, self._complete(name, action.part))
+                self._step(reversal, reader, self._complete(name, action.part))
             elif name in self.chains:
                 self._chain(self.chains[name], action.part, reader, collector)
             if name in run.sources:
                 reader.cache.pop(run.sources[name], None)
-        parts = {name: tile.parts[name] for name in run.region.inputs if name in tile.parts}
-        for gradient, name in self.gated_in.items():
-            if name != gradient.chain.input:
-                parts.pop(gradient.chain.input, None)
-        return {name: (part, grad) for name, part in parts.items() if (grad := self._complete(name, part)) is not None}
+        later = [gradient.chain.input for gradient, name in self.gated_in.items() if name != gradient.chain.input]
+        found = {}
+        for name in run.region.inputs:
+            if name in parts and name not in later and (total := self._complete(name, parts[name])) is not None:
+                found[name] = parts[name], total
+        return found
 
     def _chain(self, gradient: FusedGradient, part: Part, reader: Reader, collector: Collector | None) -> None:
         chain, holder = gradient.chain, self.gated_in.get(gradient)
@@ -151,7 +156,7 @@ class Backward:
                 placed = collector.place(holder, part, gradient.laid_out(part), self._pending_memory(gradient))
             gated = gradient.gated(part, reader, placed)
             if placed is None:
-                self._accumulate(holder, part, gated, is_fresh=False)
+                self._accumulate(holder, part, gated, is_fresh=not to_addend)
         if to_addend:
             self._accumulate(str(chain.addend), part, gated, is_fresh=False)
 
@@ -169,44 +174,49 @@ class Backward:
             grad = grad.contiguous(memory_format=channels_last(grad))
         return grad
 
-    def _step(self, action: Action, reader: Reader, grad: Tensor | None) -> None:
-        run, part = self.run, action.part
-        call, needs = run.calls[action.index], self.needs[action.index]
-        if grad is None or not any(needs):
+    def _step(self, reversal: Reversal, reader: Reader, grad: Tensor | None) -> None:
+        action, name, needs, reads, skips, targets = reversal
+        if grad is None or not targets:
             return
+        run, part = self.run, action.part
+        call = run.calls[action.index]
         step, kernel = call.step, call.kernel
-        positions = run.schedule.reads[action.index]
-        if needs is not run.schedule.needs[action.index]:
-            positions = [position for position in positions if position in kernel.reads(needs)]
-        read = {position: run.sources[str(step.inputs[position])] for position in positions}
-        inputs = [
-            call.prepare(position, reader.get(read[position], wanted)) if position in read
-            else call.placeholder(position, wanted, grad)
-            for position, wanted in enumerate(action.inputs)
-        ]  # fmt: skip
-        output_source = run.sources[step.output] if kernel.reads_output else None
+        inputs: list[Any] = [None] * len(needs)
+        for position, source, wanted, _ in reads:
+            inputs[position] = call.prepare(position, reader.get(run.sources[source], wanted))
+        for position, _, _, shape in skips:
+            inputs[position] = call.placeholder(position, shape, grad)
+        output_source = run.sources[name] if kernel.reads_output else None
         output = None if output_source is None else reader.get(output_source, part)
-        if isinstance(kernel, LiveNorm) and kernel.uses_batch and needs[0]:
+        is_norm = isinstance(kernel, LiveNorm) and kernel.uses_batch and needs[0]
+        if is_norm:
             results = self._through_norm(call, part, grad, inputs)
         else:
             results = kernel.backward(part, grad, inputs, output, needs)
         if self.probe is not None:
+            read = {operand.position: run.sources[operand.name] for operand in reads}
             seen = StepBackward(
                 call, part, action.inputs, reader, grad, inputs, output, needs, results, read, output_source
             )
             self.probe.see(seen, closely=action.is_probed)
             if call in self.corrections and part == run.tiling.parts[step.output][0]:
                 self.probe.see_correction(call, read[0], self.corrections[call])
-        is_fresh = isinstance(kernel, Weighted)
-        for position, result in enumerate(results[: len(needs)]):
-            if needs[position] and result is not None:
-                wanted = action.inputs[position]
-                self._accumulate(str(step.inputs[position]), wanted, call.fitted(position, wanted, result), is_fresh)
+        is_fresh = is_norm or name in run.script.layer_outputs
+        for position, target, wanted, shape in targets:
+            if position < len(results) and (result := results[position]) is not None:
+                # A weight's sum over tiles is wide already, so a cast would only cost a launch.
+                is_summed = target in run.shared and len(run.tiling.tiles) > 1
+                if result.shape != shape or not (is_summed or result.dtype is call.dtypes[position]):
+                    result = call.fitted(position, wanted, result)
+                self._accumulate(target, wanted, result, is_fresh)
 
     def _through_norm(self, call: StepRunner, part: Part, grad: Tensor, inputs: Sequence[Tensor]) -> Gradients:
-        norm = call.kernel
+        norm, run, only_sums = call.kernel, self.run, self.only_sums
         assert isinstance(norm, LiveNorm)
-        place, only_sums = norm.place(part), self.needs is not self.run.schedule.needs
+        is_whole = len(run.tiling.tiles) == 1 and not (only_sums or run.is_probed)
+        if is_whole and isinstance(norm, BatchNorm) and call not in self.corrections:
+            return norm.whole_backward(grad, inputs[0])
+        place = norm.place(part)
         dx, *sums = norm.backward(part, grad, inputs, None, [not only_sums, True, True])
         if call in self.corrections:
             assert dx is not None
@@ -228,13 +238,20 @@ class Backward:
         elif name in self.chains:
             self.chains[name].add_term(grad, is_fresh)
         else:
-            sums = self.shared_grads if name in tiling.shared else self.grads
-            sums[name] = sums[name] + grad if name in sums else grad
+            self._add(self.shared_grads if name in tiling.shared else self.grads, name, grad, is_fresh)
+
+    def _add(self, sums: dict[str, Tensor], name: str, grad: Tensor, is_fresh: bool) -> None:
+        if name in sums:
+            grad, is_fresh = sums[name] + grad, True
+        sums[name] = grad
+        if is_fresh:
+            self.fresh.add(name)
 
     def _add_over_tiles(self, sums: dict[str, Tensor], name: str, part: Part, grad: Tensor, is_fresh: bool) -> None:
         """Weights are summed in at least float32, which autograd casts back."""
         inside = Part(None, part.axis, part.span)
         dtype = torch.promote_types(grad.dtype, torch.float32) if sums is self.shared_grads else grad.dtype
+        self.fresh.add(name)
         if name in sums:
             take(sums[name], inside).add_(grad)
         elif part.axis is None:

@@ -1,9 +1,10 @@
 """Finds each norm's chain: the norm, then an addition, then an activation, as far as they can be one launch."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from comet_graph.runtime.kernels.base import Kernel
 from comet_graph.runtime.kernels.norms import LiveNorm
 from comet_graph.runtime.regions.schedule import Schedule
 from comet_graph.runtime.regions.tiling import Tiling
@@ -24,15 +25,10 @@ class Chain:
     leak: float  # the activation's slope below zero; 1 if there is none
     sole_reader_of: frozenset[str]  # those of the input and the addend that no other step reads
     steps: tuple[int, ...]
+    has_same_parts: bool  # the input is cut as the output is, so the chain's launch can encode it
 
 
-def chains_for(schedule: Schedule, tiling: Tiling) -> list[Chain]:
-    if schedule not in tiling.chains:
-        tiling.chains[schedule] = _find_chains(schedule, tiling)
-    return tiling.chains[schedule]
-
-
-def _find_chains(schedule: Schedule, tiling: Tiling) -> list[Chain]:
+def find_chains(schedule: Schedule, tiling: Tiling, kernels: Sequence[Kernel]) -> list[Chain]:
     region = schedule.region
     uses = Counter([*region.outputs, *(name for step in region.steps for name in step.inputs)])
     stored = {name for name in schedule.needed if not schedule.is_derived(name)}
@@ -44,9 +40,7 @@ def _find_chains(schedule: Schedule, tiling: Tiling) -> list[Chain]:
     }
     chains: list[Chain] = []
     for index, step in enumerate(region.steps):
-        if not isinstance(step.prototype, LiveNorm) or step.inputs[0] in tiling.shared:
-            continue
-        if isinstance(schedule.new_kernel(step, tiling.rows_per_slice == 1), LiveNorm):
+        if isinstance(kernels[index], LiveNorm) and step.inputs[0] not in tiling.shared:
             taken = {chain.add for chain in chains}  # of two norms that are added, the first has the addition
             chains.append(_chain_from(index, tiling, {n: i for n, i in reader.items() if i not in taken}, uses))
     return chains
@@ -66,7 +60,8 @@ def _chain_from(norm: int, tiling: Tiling, reader: Mapping[str | None, int], use
         activation, output = reader[output], steps[reader[output]].output
     alone = frozenset(name for name in (source, addend) if name is not None and uses[name] == 1)
     members = tuple(index for index in (norm, add, activation) if index is not None)
-    return Chain(norm, add, activation, source, addend, position, output, leak, alone, members)
+    in_step = tiling.parts[source] == tiling.parts[steps[norm].output]
+    return Chain(norm, add, activation, source, addend, position, output, leak, alone, members, in_step)
 
 
 def _leak(step: Step) -> float:

@@ -9,12 +9,13 @@ from torch import Tensor
 from comet_graph.errors import CometError
 from comet_graph.runtime.kernels.norms import LiveNorm
 from comet_graph.runtime.regions.assembly import Collector
-from comet_graph.runtime.regions.chains import Chain, chains_for
+from comet_graph.runtime.regions.chains import Chain
 from comet_graph.runtime.regions.fused import FusedNorm
-from comet_graph.runtime.regions.runner import StepRunner
 from comet_graph.runtime.regions.schedule import Schedule
+from comet_graph.runtime.regions.script import script_for
 from comet_graph.runtime.regions.slices import Part, address, cut, joined, shifted, take
-from comet_graph.runtime.regions.tiling import Action, Tile, tiling_for
+from comet_graph.runtime.regions.tiling import Action, Tile, Tiling, tiling_for
+from comet_graph.runtime.spec import Region
 from comet_graph.runtime.storage.sources import Derived, Kept, Normalised, NormOutput, Shared, Source, Stored
 
 
@@ -36,17 +37,15 @@ class Run:
         self.schedule = schedule
         self.region = schedule.region
         self.tiling = tiling_for(self.region, tensors)
+        self.script = script_for(schedule, self.tiling)
         self.shared = self.tiling.shared
-        by_sample = self.tiling.rows_per_slice == 1
-        self.calls = [StepRunner(g, schedule.new_kernel(g.step, by_sample), autocast) for g in self.tiling.steps]
+        self.calls = self.script.new_calls(autocast)
         self.sources: dict[str, Source] = {}
         self.stored: dict[str, Stored] = {}  # the sources that this run writes
+        self.leaves: list[Stored] = []  # the stored values behind all its sources
         self.fused: dict[int, FusedNorm] = {}  # by the index of each step in a chain
+        self.is_probed = False
         self.earlier: Sequence[Stored] = ()  # what the region before reads, to prefetch
-
-    @property
-    def leaves(self) -> list[Stored]:
-        return list(dict.fromkeys(leaf for source in self.sources.values() for leaf in source.leaves))
 
     def forward(self, storage: Storage, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
         region, tiling = self.region, self.tiling
@@ -55,43 +54,37 @@ class Run:
         self._begin(whole)
         self._keep_whole(storage, whole)
         collector = Collector(tiling, {name: whole[name] for name in region.consumes}, tensors, storage.pinned)
-        streams, writes = _Streams(whole), self._fuse()
-        room = _Room(self, whole, collector)
+        writes, room = self._fuse(), _Room(region, whole, collector)
+        values = _Streams(whole) if tiling.axes else _Slices(whole, tiling)
         for tile in tiling.tiles:
-            collector.add(self._forward_tile(storage, tile, streams, writes, room), tile.unread)
+            collector.add(
+                self._forward_tile(storage, tile, values, writes, room), tile.unread, self.script.layer_outputs
+            )
         self._keep_whole(storage, collector.results)
         self._share_sources(storage)
         self.release_weights()
-        return tuple(collector.results[name] for name in region.outputs)
+        return tuple([collector.results[name] for name in region.outputs])
 
     def release_weights(self) -> None:
         for call in self.calls:
             call.ready.clear()
 
-    def _begin(self, whole: Mapping[str, Tensor]) -> None:
-        schedule = self.schedule
-        for call, needs in zip(self.calls, schedule.needs, strict=True):
-            step, kernel = call.step, call.kernel
-            kernel.needs = needs
-            kernel.has_backward = step.output in schedule.flows or step.output in schedule.needed
+    def _begin(self, whole: Mapping[Any, Tensor]) -> None:
+        for index in self.script.stateful:
+            step, kernel = self.calls[index].step, self.calls[index].kernel
             try:
-                kernel.begin([whole.get(name or "") for name in step.inputs], self.tiling.parts[step.output])
+                kernel.begin(list(map(whole.get, step.inputs)), self.tiling.parts[step.output])
             except CometError as error:
                 raise CometError(f"{step.output!r}: {error}") from None
-            if isinstance(kernel, LiveNorm) and step.inputs[0] not in whole:
+            if step.inputs[0] not in whole and isinstance(kernel, LiveNorm):
                 kernel.measure(self._rehearse(str(step.inputs[0]), whole))
 
     def _fuse(self) -> dict[str, Stored]:
         """Sets up the chains. Returns the stored values that they don't write themselves."""
-        writes, parts = dict(self.stored), self.tiling.parts
-        for chain in chains_for(self.schedule, self.tiling):
-            norm, code = self.calls[chain.norm], None
-            stored = writes.get(chain.input)
-            if (
-                isinstance(stored, Normalised)
-                and stored.norm is norm.kernel
-                and parts[chain.input] == parts[norm.step.output]
-            ):
+        writes = dict(self.stored)
+        for chain in self.script.chains:
+            stored, code = writes.get(chain.input), None
+            if isinstance(stored, Normalised) and stored.norm is self.calls[chain.norm].kernel and chain.has_same_parts:
                 code = stored
                 del writes[chain.input]
             self.fused.update(dict.fromkeys(chain.steps, FusedNorm(chain, self.calls, code)))
@@ -100,7 +93,8 @@ class Run:
     def _rehearse(self, name: str, whole: Mapping[str, Tensor]) -> Iterator[tuple[Part, Tensor]]:
         """The tiles of a value that never exists whole, computed an extra time and with nothing saved."""
         steps, streams = self.schedule.leading_to(name), _Streams(whole)
-        kernels = [self.calls[index].kernel for index in steps if self.calls[index].kernel.has_backward]
+        kernels = [self.calls[index].kernel for index in self.script.stateful if index in steps]
+        kernels = [kernel for kernel in kernels if kernel.has_backward]
         for kernel in kernels:
             kernel.has_backward = False
         for tile in self.tiling.tiles:
@@ -114,24 +108,25 @@ class Run:
         for kernel in kernels:
             kernel.has_backward = True
 
-    def _compute(self, action: Action, streams: "_Streams") -> Tensor:
+    def _compute(self, action: Action, values: "_Streams | _Slices") -> Tensor:
         call = self.calls[action.index]
-        return call.forward(action.part, list(map(streams.read, call.step.inputs, action.inputs)))
+        return call.forward(action.part, list(map(values.read, call.step.inputs, action.inputs)))
 
     def _forward_tile(
-        self, storage: Storage, tile: Tile, streams: "_Streams", writes: Mapping[str, Stored], room: "_Room"
+        self, storage: Storage, tile: Tile, values: "_Streams | _Slices", writes: Mapping[str, Stored], room: "_Room"
     ) -> dict[str, tuple[Part, Tensor]]:
         region, results = self.region, {}
+        values.begin(tile)
         for name in region.inputs:
             if name in writes and name in tile.parts and not isinstance(writes[name], Kept):
-                storage.encode(writes[name], tile.parts[name], streams.read(name, tile.parts[name]))
+                storage.encode(writes[name], tile.parts[name], values.read(name, tile.parts[name]))
         for action in tile.actions:
             if (fused := self.fused.get(action.index)) is None:
-                value = self._compute(action, streams)
+                value = self._compute(action, values)
             else:
-                fused.hold(action.index, streams.read, action.inputs)
+                fused.hold(action.index, values.read, action.inputs)
                 if action.index != fused.chain.steps[-1]:
-                    streams.drop(action.finished)
+                    values.drop(action.finished)
                     continue
                 value = fused.forward(action.part, storage.encode, room.for_output)
             name = region.steps[action.index].output
@@ -143,55 +138,53 @@ class Run:
                 elif name not in region.outputs:
                     stored.write(action.part, value)
                     storage.pinned.add(address(value))
-            streams.extend(name, action.part, value)
+            values.extend(name, action.part, value)
             del value
-            streams.drop(action.finished)
+            values.drop(action.finished)
         return results
 
     def _keep_whole(self, storage: Storage, tensors: Mapping[str, Tensor]) -> None:
         """A kept value that exists whole anyway costs nothing more."""
-        for name, tensor in tensors.items():
-            if isinstance(self.stored.get(name), Kept):
-                self.stored[name].write(Part(None if self.tiling.ragged else (0, self.tiling.rows)), tensor)
-                storage.pinned.add(address(tensor))
+        for name, stored in self.stored.items():
+            if name in tensors and isinstance(stored, Kept):
+                stored.write(Part(None if self.tiling.ragged else (0, self.tiling.rows)), tensors[name])
+                storage.pinned.add(address(tensors[name]))
 
     def _open_sources(self, storage: Storage, whole: Mapping[str, Tensor]) -> None:
-        schedule, ragged = self.schedule, self.tiling.ragged
-        norms = {call.step.inputs[0]: call.kernel for call in self.calls if isinstance(call.kernel, LiveNorm)}
-        for name in self.region.arguments:
-            if name not in schedule.needed:
-                continue
-            if name in self.shared:
-                self.sources[name] = Shared(whole[name])
-            elif name in storage.sources:
-                self.sources[name] = storage.sources[name]
+        sources, leaves = self.sources, self.leaves
+        for name, index, derived_by in self.script.savings:
+            norm: Any = None if index is None else self.calls[index].kernel
+            if derived_by is not None:
+                sources[name] = self._derive(derived_by, index)
+            elif name in self.shared:
+                sources[name] = Shared(whole[name])
+            elif name in whole and name in storage.sources:
+                sources[name] = storage.sources[name]
+                leaves += [leaf for leaf in sources[name].leaves if leaf not in leaves]
             else:
-                self.sources[name] = self.stored[name] = storage.open(name, norms.get(name), ragged)
-        for call in self.calls:
-            name = call.step.output
-            if name in schedule.needed and schedule.is_derived(name):
-                self.sources[name] = self._derive(call)
-            elif name in schedule.needed:
-                self.sources[name] = self.stored[name] = storage.open(name, norms.get(name), ragged)
+                sources[name] = self.stored[name] = storage.open(name, norm, self.tiling.ragged)
+                leaves.append(self.stored[name])
 
-    def _derive(self, call: StepRunner) -> Source:
-        norm = self.schedule.split_norm(call.step) or call.step
-        code = self.sources.get(norm.inputs[0] or "")
-        if isinstance(code, Normalised) and any(c.step is norm and c.kernel is code.norm for c in self.calls):
-            return NormOutput(code, rectify=norm is not call.step)
+    def _derive(self, index: int, norm: int | None) -> Source:
+        if norm is not None:
+            code = self.sources.get(self.calls[norm].step.inputs[0] or "")
+            if isinstance(code, Normalised) and code.norm is self.calls[norm].kernel:
+                return NormOutput(code, rectify=norm != index)
+        call = self.calls[index]
         return Derived(call, [None if name is None else self.sources[name] for name in call.step.inputs])
 
     def _share_sources(self, storage: Storage) -> None:
         if not self.tiling.ragged:
-            names = (*self.region.inputs, *self.region.outputs)
-            storage.sources.update({name: self.sources[name] for name in names if name in self.sources})
+            for name in (*self.region.inputs, *self.region.outputs):
+                if name in self.sources:
+                    storage.sources[name] = self.sources[name]
 
 
 class _Room:
     """Finds memory for a chain's output: its place in a result, or an input that nothing reads again."""
 
-    def __init__(self, run: Run, arguments: Mapping[str, Tensor], collector: Collector) -> None:
-        self.region, self.arguments, self.collector = run.region, arguments, collector
+    def __init__(self, region: Region, arguments: Mapping[str, Tensor], collector: Collector) -> None:
+        self.region, self.arguments, self.collector = region, arguments, collector
         self.in_place: dict[str, bool] = {}
 
     def for_output(self, chain: Chain, part: Part, x: Tensor) -> Tensor:
@@ -207,12 +200,36 @@ class _Room:
         return {address(self.arguments[name]) for name in self.region.inputs if name not in chain.sole_reader_of}
 
 
+class _Slices:
+    """The values that are alive, where no sample is cut."""
+
+    def __init__(self, arguments: Mapping[str, Tensor], tiling: Tiling) -> None:
+        self.arguments = arguments
+        self.sliced = tiling.region.inputs if len(tiling.tiles) > 1 else ()
+        self.alive: dict[str | None, Any] = {None: None, **arguments}
+        self.read: Callable[[str | None, Part], Tensor] = self.alive.get  # type: ignore[assignment]
+
+    def begin(self, tile: Tile) -> None:
+        for name in self.sliced:
+            self.alive[name] = take(self.arguments[name], tile.parts[name])
+
+    def extend(self, name: str, part: Part, value: Tensor) -> None:
+        self.alive[name] = value
+
+    def drop(self, finished: Sequence[tuple[str, int | None]]) -> None:
+        for name, _ in finished:
+            self.alive.pop(name, None)
+
+
 class _Streams:
     """The stretch of each inner value that is alive."""
 
     def __init__(self, arguments: Mapping[str, Tensor]) -> None:
         self.arguments = arguments
         self.alive: dict[str, tuple[Part, Tensor]] = {}
+
+    def begin(self, tile: Tile) -> None:
+        """Arguments are cut as they are read, since each reader has its own halo."""
 
     def read(self, name: str | None, part: Part) -> Tensor:
         if name is None:

@@ -1,12 +1,13 @@
 """A kernel bound to its step for one forward pass: casts its inputs and remembers their types."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from comet_graph.runtime.kernels.base import Inputs, Kernel
+from comet_graph.runtime.kernels.base import Inputs, Kernel, Shape
 from comet_graph.runtime.regions.geometry import StepGeometry
 from comet_graph.runtime.regions.slices import Part, shape_of
 
@@ -17,7 +18,6 @@ class StepRunner:
         self.step = geometry.step
         self.is_shared = geometry.is_shared
         self.kernel = kernel
-        kernel.shapes = geometry.shapes
         # Regions apply autocast's rules themselves, so that backward and replays see forward's types.
         self.dtype = autocast and {"low": autocast, "full": torch.float32, "same": None}[kernel.precision]
         self.dtypes: Sequence[Any] = ()  # by input, from the first tile
@@ -44,18 +44,16 @@ class StepRunner:
         if lasts and position in self.ready:
             return self.ready[position]
         if self.dtype is not None:
-            tensor = tensor.to(self._dtype_for(position, tensor.dtype))
+            tensor = self.kernel.cast(position, tensor, self._dtype_for(position, tensor.dtype))
         tensor = self.kernel.arrange(position, tensor)
         if lasts:
             self.ready[position] = tensor
         return tensor
 
-    def placeholder(self, position: int, part: Part, like: Tensor) -> Tensor | None:
+    def placeholder(self, position: int, shape: Shape, like: Tensor) -> Tensor:
         """Stands for a part of an input whose shape backward needs, but not its values."""
-        if self.dtypes[position] is None:
-            return None
-        shape, dtype = shape_of(part, self.geometry.shapes[position]), self._dtype_for(position, self.dtypes[position])
-        return like.new_empty_strided(shape, (0,) * len(shape), dtype=dtype)
+        dtype = self._dtype_for(position, self.dtypes[position])
+        return (_kept_placeholder if type(like) is Tensor else _placeholder)(shape, dtype, like.device)
 
     def fitted(self, position: int, part: Part, grad: Tensor) -> Tensor:
         """A kernel's gradient in the shape and type of that part of its input."""
@@ -66,3 +64,11 @@ class StepRunner:
     def _dtype_for(self, position: int, dtype: torch.dtype) -> torch.dtype:
         casts = dtype.is_floating_point and dtype != torch.float64 and position not in self.kernel.uncast_inputs
         return self.dtype if self.dtype and casts else dtype
+
+
+def _placeholder(shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty_strided(shape, (0,) * len(shape), dtype=dtype, device=device)
+
+
+_kept_placeholder = functools.lru_cache(maxsize=4096)(_placeholder)  # each holds one element

@@ -67,7 +67,7 @@ class Tiling:
         self.divisible = bool(region.growth) and not self.ragged and not any(k.indivisible for k in kernels)
         self.one_sample = any(kernel.one_sample for kernel in kernels)
         self.axes: dict[str, int] = {}
-        self.chains: dict[Any, Any] = {}  # a cache, by schedule
+        self.scripts: dict[Any, Any] = {}  # a cache, by schedule
         self.rows_per_slice, self.tiles_per_sample = max(self.rows, 1), 1
 
     def choose(self, strides: Mapping[str, Sequence[int]], item_bytes: int, weight_bytes: int, device: str) -> None:

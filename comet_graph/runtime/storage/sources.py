@@ -58,7 +58,7 @@ class Shared(Source):
     """A weight or the like. Autograd itself checks that it wasn't changed."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor.detach()
+        self.tensor = tensor
 
     def read(self, reader: Reader, part: Part) -> Tensor:
         return take(self.tensor, part)
@@ -199,7 +199,7 @@ class Normalised(Coded):
         return [statistics.table[Vector.UNITS].float() for statistics in self.norm.sets]
 
     def vector(self, part: Part, vector: Vector) -> Tensor:
-        return self.norm.sets[self.norm.place(part)].table[vector]
+        return self.norm.sets[self.norm.place(part)].rows[vector]
 
     def unit(self, part: Part, value: Tensor) -> Tensor | float:
         return self.vector(part, Vector.UNITS).float()
