@@ -1,6 +1,6 @@
 """How the runtime will cut a region, from the shapes in a plan."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from comet_graph.ir import annotations
 from comet_graph.ir.plan import Plan, size
@@ -9,7 +9,8 @@ from comet_graph.runtime.regions.tiling import Tiling
 from comet_graph.runtime.spec import Region
 
 
-class Tiles(NamedTuple):
+@dataclass(frozen=True)
+class Tiles:
     rows: int
     rows_per_slice: int
     per_sample: int = 1

@@ -7,7 +7,7 @@ Before: a lowered graph. A node's `meta["after"]` may list nodes that must run i
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import networkx as nx
@@ -21,6 +21,7 @@ from comet_graph.runtime.spec import Region
 
 _MOST_LAYERS = 3  # in a row; short regions let DistributedDataParallel send gradients early
 _SIDE_BRANCH = 1 / 16  # of the largest value: below this, as in squeeze-excite, a layer ends nothing
+_MOST_FINER = 4
 
 
 @dataclass
@@ -38,13 +39,30 @@ class _Place:
 def form_regions(plan: Plan) -> None:
     nodes, tiles = list(plan.model.graph), TileSizes(plan)
     remade = remade_norms(plan, tiles)
+    groups = _grouped(nodes, tiles, remade)
+    # The peak follows the values that exist whole, so tiles are measured against those.
+    largest_whole = max(map(tiles.size, _whole_values(groups)), default=0)
+    if largest_whole < tiles.largest:
+        tiles.largest = max(largest_whole, tiles.largest // _MOST_FINER)
+        groups = _grouped(nodes, tiles, remade)
+    plan.units = _ordered(groups, nodes)
+    _describe_regions(plan, tiles)
+
+
+def _grouped(nodes: list[ir.Node], tiles: TileSizes, remade: set[ir.Node]) -> list[list[ir.Node]]:
     while True:
         groups = _groups(nodes, _Placer(nodes, tiles, remade).places)
         if not (stacked := _stacked_norms(groups, remade) if remade else set()):
-            break
-        remade -= stacked
-    plan.units = _ordered(groups, nodes)
-    _describe_regions(plan, tiles)
+            return groups
+        remade = remade - stacked
+
+
+def _whole_values(groups: list[list[ir.Node]]) -> Iterator[ir.Value]:
+    for group in groups:
+        inside = set(group)
+        for node in filter(is_kernel, group):
+            yield from (x for x in sliced_inputs(node) if x.producer() not in inside)
+            yield from (y for y in node.outputs if y.is_graph_output() or not inside.issuperset(y.consumers()))
 
 
 def sliced_inputs(node: ir.Node) -> list[ir.Value]:
