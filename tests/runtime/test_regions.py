@@ -19,7 +19,7 @@ from region_cases import (
 )
 
 import comet_graph
-from comet_graph.runtime.kernels import smooth, weighted
+from comet_graph.runtime.kernels import cpu_convolution, smooth, weighted
 from comet_graph.runtime.regions.slices import WHOLE
 from comet_graph.runtime.storage.sources import Source
 
@@ -84,7 +84,7 @@ def test_wide_norms_match_plain_pytorch(tmp_path, frozen):
 
 @pytest.mark.parametrize("transposed", [0, 1])
 def test_linear_layers_run_as_convolutions(monkeypatch, transposed):
-    monkeypatch.setattr(weighted, "_HAS_WIDE_VECTORS", True)
+    monkeypatch.setattr(cpu_convolution, "HAS_WIDE_VECTORS", True)
     x, weight, bias = (torch.randn(shape, requires_grad=True) for shape in ((100, 3, 24), (40, 24), (40,)))
     grad, wanted = torch.randn(3, 100, 40), torch.nn.functional.linear(x.transpose(0, 1), weight, bias)
     kernel = weighted.Linear(transposed)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from comet_graph.runtime.kernels import cpu_convolution
 from comet_graph.runtime.kernels.base import (
     Axes,
     Gradients,
@@ -26,10 +27,7 @@ from comet_graph.runtime.kernels.base import (
 from comet_graph.runtime.kernels.windows import Cropped, Window
 from comet_graph.runtime.regions.slices import Part, Span
 
-_HAS_WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _LEAST_ROWS, _LEAST_FEATURES = 256, 16
-_SMALL_SECTION = 20480  # channels × depth × height; the threshold is PyTorch's
-_convolution_backward = torch.ops.aten.convolution_backward.default
 
 
 class Weighted(Kernel):
@@ -65,7 +63,7 @@ class Conv(Weighted):
         even = [min(pair) for pair in zip(self.padding[:rank], self.padding[rank:], strict=True)]
         self.transposed = self.output_padding is not None
         self.uneven = torch_padding([total - part for total, part in zip(self.padding, even * 2, strict=True)])
-        self.geometry = (
+        self.geometry = cpu_convolution.Geometry(
             self.stride, even, self.dilation, self.transposed, self.output_padding or [0] * rank, self.groups
         )  # fmt: skip
         self.tiles: dict[Span, Conv] = {}
@@ -116,10 +114,7 @@ class Conv(Weighted):
 
     def compute(self, inputs: Inputs) -> Tensor:
         x, weight, bias = padded(inputs, 3)
-        x = self._pad(x)
-        if self._misses_onednn(x):
-            return torch.mkldnn_convolution(x, weight, bias, self.geometry[1], self.stride, self.dilation, self.groups)
-        y = torch.convolution(x, weight, bias, *self.geometry)
+        y = cpu_convolution.convolve(self._pad(x), weight, bias, self.geometry)
         # The meta kernel forgets the layout, which decides what the steps after it do.
         return torch.empty_like(y, memory_format=channels_last(y)) if y.is_meta else y
 
@@ -127,17 +122,11 @@ class Conv(Weighted):
         return self.on(part).gradients(grad, inputs, needs)
 
     def gradients(self, grad: Tensor, inputs: Inputs, needs: Sequence[bool]) -> Gradients:
-        x, weight, bias = padded(inputs, 3)
         wanted = [bool(need) for need in padded(needs, 3)]
-        bias_shape = None if bias is None else bias.shape
-        x = self._pad(x)
-        doubled = self._misses_onednn(x)
-        if doubled:  # a second row with no gradient is still the faster way
-            x, grad = self.arrange(0, x.expand(2, -1, -1, -1, -1)), _with_zero_row(grad)
-        dx, dw, db = _convolution_backward(self.arrange(0, grad), x, weight, bias_shape, *self.geometry, wanted)
-        if wanted[0] and doubled:
-            dx = dx[:1]
-        if wanted[0] and any(self.uneven):
+        dx, dw, db = cpu_convolution.gradients(
+            self.arrange(0, grad), self._pad(inputs[0]), inputs[1], self.geometry, wanted
+        )
+        if dx is not None and any(self.uneven):
             dx = F.pad(dx, [-amount for amount in self.uneven])
         return dx, dw, db
 
@@ -150,11 +139,6 @@ class Conv(Weighted):
         if self.transposed:
             return weight[:, 0].numel() / self.groups / math.prod(self.stride)
         return weight[0].numel()
-
-    def _misses_onednn(self, x: Tensor) -> bool:
-        """PyTorch gives a lone 3-D sample with a small cross-section to a slow kernel that unfolds it whole."""
-        lone = x.dim() == 5 and x.shape[0] == 1 and math.prod(x.shape[1:4]) <= _SMALL_SECTION
-        return lone and self.groups == 1 and not self.transposed and _suits_onednn(x)
 
     def _pad(self, x: Tensor) -> Tensor:
         return F.pad(x, self.uneven) if any(self.uneven) else x
@@ -227,23 +211,12 @@ class Linear(Weighted):
         return weight.shape[0 if self.transposed else 1]
 
 
-def _suits_onednn(x: Tensor) -> bool:
-    plain = type(x) is Tensor and x.is_cpu and x.dtype == torch.float32
-    return plain and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
-
-
-def _with_zero_row(row: Tensor) -> Tensor:
-    both = torch.empty((2, *row.shape[1:]), dtype=row.dtype, device=row.device, memory_format=channels_last(row))
-    both[:1], both[1:] = row, 0
-    return both
-
-
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, as a 1×1 convolution where that is faster: on AMD, oneDNN uses AVX-512 and MKL's products don't."""
     rows, (outputs, inputs) = math.prod(x.shape[:-1]), weight.shape
     # A convolution makes up to two copies of the weight, so the activations must outweigh those.
     suits = rows >= max(_LEAST_ROWS, 2 * min(outputs, inputs)) and min(outputs, inputs) >= _LEAST_FEATURES
-    if not (suits and _HAS_WIDE_VECTORS and _suits_onednn(x)):
+    if not (suits and cpu_convolution.HAS_WIDE_VECTORS and cpu_convolution.suits_onednn(x)):
         return F.linear(x, weight, bias)
     image = x.reshape(1, rows, 1, inputs).permute(0, 3, 1, 2)
     kernel = weight.contiguous().view(outputs, 1, 1, inputs).permute(0, 3, 1, 2)
