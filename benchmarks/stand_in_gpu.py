@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from comet_graph import codec
-from comet_graph.codec import backends, cuda
+from comet_graph.codec import backends, cuda, reference
 from comet_graph.codec.cuda import backend, device, overflow, scratch
 from comet_graph.codec.packed import Buffer
 
@@ -150,14 +150,20 @@ class _CountedBackend:
 
     def __init__(self, gpu: Gpu) -> None:
         for name in cuda.__all__:
-            setattr(self, name, self._counted(gpu, getattr(cuda, name)))
+            function = getattr(cuda, name)
+            is_torchs = function is getattr(reference, name, None)  # and so counted already
+            setattr(self, name, function if is_torchs else self._counted(gpu, function))
 
         def moments(x: Tensor) -> codec.Moments:
             """PyTorch's two kernels for this have no meta form."""
             gpu.launches["batch_norm_update_stats"] += 2
             return backends.shapes_only.moments(x)
 
-        self.moments = self._counted(gpu, moments)
+        def measured_table(x: Tensor, *rest: Any) -> Tensor:
+            found = self.moments(x)
+            return self.norm_table(found, found, *rest)
+
+        self.moments, self.measured_table = self._counted(gpu, moments), measured_table
 
     @staticmethod
     def _counted(gpu: Gpu, function: Callable[..., Any]) -> Callable[..., Any]:

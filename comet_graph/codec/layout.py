@@ -73,7 +73,7 @@ def dense(x: Tensor) -> Tensor:
         raise CometError(f"A {type(x).__name__} has no memory of its own for the codec to read. Pass a plain tensor.")
     if x.requires_grad:
         x = x.detach()
-    if x.is_neg() or not (x.is_contiguous() or _is_dense(x.shape, x.stride())):
+    if x.is_neg() or not (x.is_contiguous() or is_dense(x.shape, x.stride())):
         return x.clone()
     return x
 
@@ -96,7 +96,7 @@ def layout_of(shape: torch.Size, strides: tuple[int, ...], per_channel: bool = F
 @functools.lru_cache(maxsize=4096)
 def layout_by_channel(shape: torch.Size, strides: tuple[int, ...]) -> Layout | None:
     """A column for each channel, however few the rows. None unless the tensor is dense with channels innermost."""
-    if len(shape) < 2 or shape[1] < 2 or strides[1] != 1 or 0 in shape or not _is_dense(shape, strides):
+    if len(shape) < 2 or shape[1] < 2 or strides[1] != 1 or 0 in shape or not is_dense(shape, strides):
         return None
     count, channels = math.prod(shape), shape[1]
     blocks = -(-count // (BLOCK * channels)) * channels
@@ -117,7 +117,7 @@ def _columns(shape: torch.Size, strides: tuple[int, ...], per_channel: bool) -> 
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_dense(shape: torch.Size, strides: tuple[int, ...]) -> bool:
+def is_dense(shape: torch.Size, strides: tuple[int, ...]) -> bool:
     expected = 1
     for stride, size in sorted(zip(strides, shape, strict=True)):
         if size != 1 and stride != expected:

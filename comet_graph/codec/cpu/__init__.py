@@ -1,5 +1,6 @@
 """The CPU back end: kernels in portable LLVM vector IR, which Numba compiles on first use and caches."""
 
+from comet_graph.codec.cpu.activations import activate, activation_gradient
 from comet_graph.codec.cpu.launch import (
     apply_mask,
     decode,
@@ -23,6 +24,8 @@ from comet_graph.codec.cpu.norm_launch import (
 )
 
 __all__ = [
+    "activate",
+    "activation_gradient",
     "apply_mask",
     "decode",
     "encode",

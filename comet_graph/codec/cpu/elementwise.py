@@ -45,7 +45,7 @@ class StatisticsJob(NamedTuple):
 
 
 @contextlib.contextmanager
-def _spans(code: Code, fields: Array, count: Value) -> Iterator[tuple[Value, Value]]:
+def spans(code: Code, fields: Array, count: Value) -> Iterator[tuple[Value, Value]]:
     with shared_parts(code, fields, (count + PART - 1) // PART) as part:
         yield part * PART, (part * PART + PART).min(count)
 
@@ -60,7 +60,7 @@ def pack_mask(code: Code, fields: Array, dtype: torch.dtype) -> None:
     job = read_job(fields, MaskJob)
     source = code.array(job.source, I8 if dtype == torch.bool else stored_type(dtype))
     words = code.array(job.words, I32)
-    with _spans(code, fields, job.length) as (first, last):
+    with spans(code, fields, job.length) as (first, last):
         words[(last - 1) >> 5] = 0
         with _vectors(code, first, last) as (element, lanes):
             x = source.load_some(element, lanes)
@@ -74,14 +74,14 @@ def _mask_bits(code: Code, job: MaskJob, element: Value, lanes: Value) -> Value:
 
 def unpack_mask(code: Code, fields: Array) -> None:
     job = read_job(fields, MaskJob)
-    with _spans(code, fields, job.length) as span, _vectors(code, *span) as (element, lanes):
+    with spans(code, fields, job.length) as span, _vectors(code, *span) as (element, lanes):
         code.array(job.output, I8).store_some(element, _mask_bits(code, job, element, lanes), lanes)
 
 
 def apply_mask(code: Code, fields: Array, dtype: torch.dtype) -> None:
     job = read_job(fields, MaskJob)
     source, output = (code.array(address, stored_type(dtype)) for address in (job.source, job.output))
-    with _spans(code, fields, job.length) as span, _vectors(code, *span) as (element, lanes):
+    with spans(code, fields, job.length) as span, _vectors(code, *span) as (element, lanes):
         scaled = from_stored(source.load_some(element, lanes), dtype) * job.scale.view(F64)
         output.store_some(element, to_stored(_mask_bits(code, job, element, lanes).select(scaled, 0), dtype), lanes)
 
@@ -104,7 +104,7 @@ def pack_offsets(code: Code, fields: Array) -> None:
     job = read_job(fields, OffsetJob)
     indices, words, table = code.array(job.indices, I64), code.array(job.words, I32), code.array(job.table, I32)
     places = code.stack(I32, 33 * BLOCK)
-    with _spans(code, fields, job.length) as span, code.loop(*span, 32 * BLOCK) as first:
+    with spans(code, fields, job.length) as span, code.loop(*span, 32 * BLOCK) as first:
         last = (first + 32 * BLOCK).min(job.length)
         with _corners(code, job, first, last) as (element, corner):
             places[element - first] = table[(indices[element] - corner).max(0).min(job.largest)]
@@ -117,7 +117,7 @@ def unpack_offsets(code: Code, fields: Array) -> None:
     job = read_job(fields, OffsetJob)
     indices, words, table = code.array(job.indices, I64), code.array(job.words, I32), code.array(job.table, I64)
     places = code.stack(I32, 33 * BLOCK)
-    with _spans(code, fields, job.length) as span, code.loop(*span, 32 * BLOCK) as done:
+    with spans(code, fields, job.length) as span, code.loop(*span, 32 * BLOCK) as done:
         first, last = job.start + done, job.start + (done + 32 * BLOCK).min(job.length)
         first_group = first & -BLOCK
         with code.loop(first_group, last, BLOCK) as group:
@@ -133,7 +133,7 @@ def unpack_offsets(code: Code, fields: Array) -> None:
 def statistics(code: Code, fields: Array, dtype: torch.dtype) -> None:
     job = read_job(fields, StatisticsJob)
     source = code.array(job.source, stored_type(dtype))
-    with _spans(code, fields, job.length) as (first, last):
+    with spans(code, fields, job.length) as (first, last):
         squares, largest = code.variable(code.zeros(F64)), code.variable(from_stored(code.zeros(source.element), dtype))
         skipped, non_zero = code.variable(code.zeros(I32)), code.variable(code.zeros(I32))
         with _vectors(code, first, last) as (element, lanes):

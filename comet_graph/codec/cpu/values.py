@@ -102,6 +102,10 @@ class Value:
     def max(self, other: Operand) -> "Value":
         return (self > other).select(self, other)
 
+    def times_plus(self, factor: Operand, term: Operand) -> "Value":
+        """Rounds once or twice, as the processor prefers, so the codec itself must not use it."""
+        return self._intrinsic("fmuladd", self.like(factor).raw, self.like(term).raw)
+
     def floor(self) -> "Value":
         return self._intrinsic("floor")
 

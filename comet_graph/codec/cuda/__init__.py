@@ -27,8 +27,11 @@ from comet_graph.codec.cuda.norms import (
     normalise,
     normalise_and_encode,
 )
+from comet_graph.codec.reference.activations import activate, activation_gradient
 
 __all__ = [
+    "activate",
+    "activation_gradient",
     "apply_mask",
     "decode",
     "encode",

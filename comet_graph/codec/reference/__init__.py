@@ -1,5 +1,6 @@
 """The back end made of torch operations. It runs on any device, and it is the format's specification."""
 
+from comet_graph.codec.reference.activations import activate, activation_gradient
 from comet_graph.codec.reference.bits import apply_mask, pack_mask, pack_offsets, unpack_mask, unpack_offsets
 from comet_graph.codec.reference.norms import (
     measured_table,
@@ -14,6 +15,8 @@ from comet_graph.codec.reference.norms import (
 from comet_graph.codec.reference.tensors import decode, encode, rms_step, statistics
 
 __all__ = [
+    "activate",
+    "activation_gradient",
     "apply_mask",
     "decode",
     "encode",

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from comet_graph import codec
+from comet_graph.codec.vectors import Activation
 from comet_graph.runtime.kernels.base import (
     Gradients,
     Inputs,
@@ -55,13 +57,29 @@ class Mish(Smooth):
         return F.mish(inputs[0])
 
 
-@named("silu")
-class Silu(Smooth):
-    def compute(self, inputs: Inputs) -> Tensor:
-        return F.silu(inputs[0])
+class SelfGated(Smooth):
+    """An activation that the codec has a kernel for."""
+
+    @property
+    def kind(self) -> Activation:
+        raise NotImplementedError
+
+    def replay(self, part: Part, inputs: Inputs) -> Tensor:
+        return codec.activate(inputs[0], self.kind)
+
+    def trace(self, part: Part, inputs: Inputs) -> Tensor:
+        return self.compute(inputs)
 
     def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
-        return (torch.ops.aten.silu_backward(grad, inputs[0]),)
+        return (codec.activation_gradient(grad, inputs[0], self.kind),)
+
+
+@named("silu")
+class Silu(SelfGated):
+    kind = "silu"
+
+    def compute(self, inputs: Inputs) -> Tensor:
+        return F.silu(inputs[0])
 
 
 @named("hardswish")
@@ -75,14 +93,15 @@ class HardSwish(Smooth):
 
 @named("gelu")
 @dataclass
-class Gelu(Smooth):
+class Gelu(SelfGated):
     approximate: str
+
+    @property
+    def kind(self) -> Activation:
+        return "gelu" if self.approximate == "none" else "gelu_tanh"
 
     def compute(self, inputs: Inputs) -> Tensor:
         return F.gelu(inputs[0], approximate=self.approximate)
-
-    def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
-        return (torch.ops.aten.gelu_backward(grad, inputs[0], approximate=self.approximate),)
 
 
 @named("hardsigmoid")
@@ -142,6 +161,12 @@ class LayerNorm(Norm):
     def compute(self, inputs: Inputs) -> Tensor:
         x, weight, bias = padded(inputs, 3)
         return F.layer_norm(x, x.shape[-self.dims :], weight, bias, self.eps)
+
+    def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
+        x, weight, bias = padded(inputs, 3)
+        x, shape, wanted = x.contiguous(), x.shape[-self.dims :], [bool(need) for need in padded(needs, 3)]
+        moments = torch.native_layer_norm(x, shape, weight, bias, self.eps)[1:]
+        return torch.ops.aten.native_layer_norm_backward(grad.contiguous(), x, shape, *moments, weight, bias, wanted)
 
 
 @named("rms_norm")
