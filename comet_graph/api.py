@@ -17,6 +17,7 @@ from comet_graph.export.onnx_file import replace_onnx
 from comet_graph.export.summary import summarise
 from comet_graph.passes.pipeline import make_plan, prepare
 from comet_graph.runtime.network import Network, networks_in
+from comet_graph.runtime.parts import parts_in
 from comet_graph.settings import Settings
 
 PathLike = str | os.PathLike[str]
@@ -104,9 +105,19 @@ def load(folder: PathLike) -> Network:
     return build(prepared, settings, weights)
 
 
-def export_onnx(net: nn.Module, path: PathLike) -> None:
-    """Write the source graph with the module's current weights, for inference."""
-    replace_onnx(source_graph(net), Path(path))
+def export_onnx(net: nn.Module, path: PathLike, example_inputs: Any = None) -> None:
+    """Write the source graph with the module's current weights, for inference.
+
+    A wrapped module is exported for `example_inputs`, or else for a call like its latest, and the file is checked.
+    """
+    first = next(iter(parts_in(net)))
+    owner = dict(net.named_modules())[first]
+    if isinstance(owner, Network):
+        replace_onnx(source_graph(owner), Path(path))
+    else:
+        from comet_graph.wrapping.onnx_export import export_wrapped  # Dynamo takes a second to import
+
+        export_wrapped(owner, Path(path), example_inputs)
 
 
 def settings_of(net: nn.Module) -> Settings:

@@ -63,6 +63,27 @@ def network_state(old: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
+def wrapped_state(old: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The module inside a pickled `Wrapped`, and the rest as `wrapping.session` has it."""
+    module, network = old["_module"], next(iter(old["_traces"].values()))
+    for name, value in old.items():
+        if "hooks" in name and isinstance(value, dict):
+            vars(module).setdefault(name, type(value)()).update(value)
+        elif name not in ("_module", "_traces", "_settings", "_variants", "_refused"):
+            vars(module).setdefault(name, value)
+    variant = next(vars(variant) for _, variant in old["_variants"] if vars(variant)["network"] is network)
+    shapes = vars(variant["sizes"])["example"]
+    tensors = [{"shape": list(shape), "dtype": "float32"} for shape in shapes]
+    is_images = len(shapes) == 1 and len(shapes[0]) > 2  # other calls can't be told from what was stored
+    return module, {
+        "version": 1,
+        "settings": dict(vars(old["_settings"])),
+        "outputs": None,
+        "state": network._comet.state(),
+        "last_call": {"tuple": [{"tuple": tensors}, {"dict": {}}]} if is_images else None,
+    }
+
+
 def compression_state(manager: Any) -> dict[str, Any]:
     """Version 1 of that format."""
     own = vars(manager)

@@ -159,6 +159,7 @@ def _class_head(plan: Plan) -> list[str]:
         "    constants = CONSTANTS",
         "    edges = EDGES",
         f"    policy = {_call(policy)}",
+        f"    error_bounds = {dict(settings.error_bounds)!a}",
     ]
     if isinstance(settings.memory_budget, int):
         lines.append(f"    budget = rt.Budget(room={int(settings.memory_budget * (1 - RESERVE))}, batch={plan.batch})")

@@ -12,12 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from comet_graph.errors import CometError
-from comet_graph.runtime.bounds.manager import Manager
+from comet_graph.runtime.bounds.manager import Manager, Pass
+from comet_graph.runtime.parts import Part, parts_in, restore_from_metadata, with_compression_state
 from comet_graph.runtime.regions.tape import Tape
 from comet_graph.runtime.running_statistics import AllBatchNorms
 from comet_graph.runtime.spec import Budget, Constant, Edge, Input, Policy
+from comet_graph.runtime.storage.saved import SavedValues
 
-_STATE_KEY = "comet_graph"
+_ALL_EXACT = {"*": 0.0}  # as the first release's models expect, and as a budget's plan allows for
 
 
 class Network(nn.Module):
@@ -30,6 +32,7 @@ class Network(nn.Module):
     constants: ClassVar[Mapping[str, Constant]] = {}
     edges: ClassVar[Mapping[str, Edge]] = {}
     policy: ClassVar[Policy] = Policy()
+    error_bounds: ClassVar[Mapping[str, float]] = _ALL_EXACT  # for what generic operators save
     budget: ClassVar[Budget | None] = None
     fixed_batch: ClassVar[tuple[int, str] | None] = None  # the only batch size that works, and why
 
@@ -64,14 +67,20 @@ class Network(nn.Module):
 
     def _forward(self, *inputs: Tensor) -> Any:
         batch = self._check(inputs)
-        tape = Tape(self.edges, self._comet, self.training, self.budget, batch)
+        saved = SavedValues(Pass(self._comet, batch), self.error_bounds if self.budget is None else _ALL_EXACT)
+        tape = Tape(self.edges, saved, self.training, self.budget, batch)
         steered = self.training and "_batch_norms" in self.__dict__
         with self._batch_norms.updating() if steered else contextlib.nullcontext():
             result = self.compute(tape, self.tensors(), *inputs)
+        saved.collect(self.output_names[0], result if isinstance(result, tuple) else (result,))
+        saved.finish(lambda: (*inputs, *self.buffers()))
         if any(x.dim() in (4, 5) and not x.is_contiguous() for x in inputs):
             return result
         # Regions work in channels-last, but a caller who passed plain tensors may want to `view` the result.
         return tuple(y.contiguous() for y in result) if isinstance(result, tuple) else result.contiguous()
+
+    def _comet_part(self) -> Part:
+        return Part(self._comet, self.tensors)
 
     def tensors(self) -> dict[str, Tensor]:
         """Looked up on every call, since `to`, pruning and functional calls replace tensors."""
@@ -154,20 +163,14 @@ class Network(nn.Module):
         return f"{found} Resize the input, or rewrite the model with --input-shape."
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        state = super().state_dict(*args, **kwargs)
-        # Metadata is saved with the state_dict but adds no key, so the original network still loads it.
-        prefix = kwargs.get("prefix", args[1] if len(args) > 1 else "")
-        if hasattr(state, "_metadata"):
-            state._metadata[prefix[:-1]][_STATE_KEY] = self._comet.state()
-        return state
+        return with_compression_state(super().state_dict(*args, **kwargs), self._comet, args, kwargs)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         state, prefix, metadata = args[:3]
         for key in [key for key in state if key.startswith(prefix) and key.endswith(".num_batches_tracked")]:
             if key.removeprefix(prefix) not in self._places:  # ONNX has no such counter
                 del state[key]
-        if _STATE_KEY in metadata:
-            self._comet.restore(metadata[_STATE_KEY])
+        restore_from_metadata(self._comet, metadata)
         super()._load_from_state_dict(*args, **kwargs)
 
     def __repr__(self) -> str:
@@ -192,12 +195,12 @@ def networks_in(net: nn.Module) -> list[Network]:
     """Looks inside wrappers such as DistributedDataParallel."""
     found = [module for module in net.modules() if isinstance(module, Network)] if isinstance(net, nn.Module) else []
     if not found:
-        raise CometError(f"This {type(net).__name__} holds no model from comet_graph.rewrite, load or wrap.")
+        raise CometError(f"This {type(net).__name__} holds no model from comet_graph.rewrite or load.")
     return found
 
 
 def manager_of(net: nn.Module) -> Manager:
-    return networks_in(net)[0]._comet
+    return next(iter(parts_in(net).values())).manager
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:

@@ -1,10 +1,12 @@
 """What compression did in the last training step."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from comet_graph.errors import printable
 from comet_graph.runtime.bounds.manager import Manager, Moment
+from comet_graph.runtime.parts import Part
+from comet_graph.runtime.storage.saved import UNCAPTURED
 from comet_graph.sizes import format_size
 
 
@@ -26,8 +28,10 @@ class Report:
     """Only lists what was saved, so it is empty until a forward pass with gradients has run."""
 
     edges: Sequence[EdgeReport]
-    held_bytes: int  # codes, kept values and masks; not what the caller or PyTorch holds
+    held_bytes: int  # codes, kept values and masks
     ratio: float | None  # over the compressed edges
+    uncaptured_bytes: int = 0  # the share of `held_bytes` that a wrapped module's code saved outside any graph
+    uncaptured: Sequence[str] = ()  # why it ran outside
 
     def __iter__(self) -> Iterator[EdgeReport]:
         return iter(self.edges)
@@ -40,7 +44,10 @@ class Report:
         rows += [_cells(edge) for edge in self.edges]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([*lines, f"held for backward: {format_size(self.held_bytes)}"])
+        lines.append(f"held for backward: {format_size(self.held_bytes)}")
+        if self.uncaptured or self.uncaptured_bytes:
+            lines.append(f"of that, by code that isn't captured: {format_size(self.uncaptured_bytes)}")
+        return "\n".join([*lines, *(f"  {printable(reason)}" for reason in self.uncaptured)])
 
 
 def _cells(edge: EdgeReport) -> tuple[str, str, str, str, str, str, str, str]:
@@ -57,9 +64,27 @@ def _cells(edge: EdgeReport) -> tuple[str, str, str, str, str, str, str, str]:
     )
 
 
-def report_of(manager: Manager) -> Report:
+def report_of(parts: Mapping[str, Part]) -> Report:
+    """With several parts, each edge's name starts with the path of its part."""
+    edges = [
+        replace(edge, name=f"{path}.{edge.name}") if path and len(parts) > 1 else edge
+        for path, part in parts.items()
+        for edge in _edges_of(part.manager)
+    ]
+    coded = [edge for edge in edges if edge.action == "compress"]
+    stored = sum(edge.bytes for edge in coded)
+    return Report(
+        edges,
+        sum(edge.bytes for edge in edges),
+        sum(edge.bytes * (edge.ratio or 0) for edge in coded) / stored if stored else None,
+        sum(edge.bytes for edge in edges if UNCAPTURED in edge.name),
+        tuple(dict.fromkeys(reason for part in parts.values() for reason in part.uncaptured)),
+    )
+
+
+def _edges_of(manager: Manager) -> list[EdgeReport]:
     predicted = manager.noise.predicted(manager.bounds)
-    edges, raw_total, coded_total = [], 0, 0
+    edges = []
     for name, (raw, stored) in manager.usage.items():
         edge, bound = manager.edges.get(name), manager.bounds.get(name)
         if edge is None:
@@ -75,8 +100,9 @@ def report_of(manager: Manager) -> Report:
         edges.append(
             EdgeReport(name, "compress", bound.value, scale, stored, ratio, predicted.get(name), bound.coder, history)
         )
-        raw_total, coded_total = raw_total + raw, coded_total + stored
     edges += [
         EdgeReport(name, "pack", None, None, count, None, None, None, ()) for name, count in manager.mask_bytes.items()
     ]
-    return Report(edges, sum(edge.bytes for edge in edges), raw_total / coded_total if coded_total else None)
+    return edges + [
+        EdgeReport(name, "keep", None, None, count, 1.0, None, None, ()) for name, count in manager.kept_bytes.items()
+    ]

@@ -55,6 +55,7 @@ class Manager:
         self.trials: Trials | None = None
         self.usage: dict[str, tuple[int, int]] = {}  # raw and stored bytes, in the last step
         self.mask_bytes: dict[str, int] = {}  # bytes of masks and pooling offsets, in the last step
+        self.kept_bytes: dict[str, int] = {}  # bytes that PyTorch's own nodes held exactly, in the last step
         self.history: dict[str, list[Moment]] = {}
         # For diagnostics: called with each code, a part and its exact value, just after encoding it.
         self.inspector: Callable[[Coded, Part, Tensor], None] | None = None

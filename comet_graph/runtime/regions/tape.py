@@ -11,13 +11,14 @@ from torch import Tensor
 
 from comet_graph import codec
 from comet_graph.errors import CometError
-from comet_graph.runtime.bounds.manager import Manager, Pass
+from comet_graph.runtime.bounds.manager import Pass
 from comet_graph.runtime.kernels.norms import LiveNorm
 from comet_graph.runtime.regions.backward import Backward, traced_gradients
 from comet_graph.runtime.regions.forward import Run
 from comet_graph.runtime.regions.schedule import schedule_for
 from comet_graph.runtime.regions.slices import Part, address, has_data
 from comet_graph.runtime.spec import Budget, Edge, Region
+from comet_graph.runtime.storage.saved import SavedValues
 from comet_graph.runtime.storage.sources import Coded, Kept, Normalised, Source, Stored
 from comet_graph.runtime.storage.spill import SpillStore
 
@@ -26,20 +27,15 @@ class Tape:
     """Lives only as long as forward, so that each saved value is freed by the last region that reads it."""
 
     def __init__(
-        self,
-        edges: Mapping[str, Edge],
-        manager: Manager,
-        training: bool,
-        budget: Budget | None,
-        batch: int,
-        current: Pass | None = None,
+        self, edges: Mapping[str, Edge], saved: SavedValues, training: bool, budget: Budget | None, batch: int
     ) -> None:
         self.edges = edges
-        self.manager = manager
+        self.saved = saved
+        self.current = saved.current
+        self.manager = saved.current.manager
         self.training = training
-        self.budget = None if manager.exact else budget
+        self.budget = None if self.current.exact else budget
         self.batch = batch
-        self.current = current or Pass(manager, batch)
         self.autocast: torch.dtype | None = None
         self.sources: dict[str, Source] = {}  # what later regions may read without storing it again
         self.pinned: set[int] = set()  # addresses of memory that must not be overwritten
@@ -61,9 +57,10 @@ class Tape:
         run = Run(schedule_for(region, self.edges, needs, self.training), tensors, self.autocast)
         with _without_autocast(device):
             if any(needs):
+                self.saved.collect(region.inputs[0], tensors)
                 self._make_room(region)
                 outputs = _RegionNode.apply(self, run, *tensors)
-                self._settle(run, tensors)
+                self._settle(run, tensors, outputs)
             else:
                 outputs = run.forward(self, [x.detach() for x in tensors])
         return outputs if len(outputs) > 1 else outputs[0]
@@ -89,18 +86,27 @@ class Tape:
         if inspector is not None:
             inspector(stored, part, exact)
 
-    def _settle(self, run: Run, tensors: Sequence[Tensor]) -> None:
+    def _settle(self, run: Run, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         if self.current.exact:
             self.pinned.update(address(x) for x in tensors)
             return
-        if tensors[0].device.type == "cpu":  # elsewhere sizes arrive late, and backward collects them
-            _meter(self.manager, run)
+        node = next((y.grad_fn for y in outputs if y.grad_fn is not None), None)
+        if node is not None:
+            self.saved.skip(node)
+            if tensors[0].is_cpu:  # elsewhere sizes arrive late, and backward collects them
+                _meter(node)
+        for name, x in zip(run.region.arguments, tensors, strict=True):
+            if type(x) is Tensor and name in run.shared and name in run.schedule.needed:
+                self.saved.note(name, x)
         if self.last_run is not None:
             run.earlier = self.last_run.leaves
         self.last_run = run
         for name, stored in run.stored.items():
             if name in self.edges and self.edges[name].offload:
                 stored.spill(self.spill_store)
+            elif isinstance(stored, Kept) and name in self.manager.edges:
+                for x in stored.chunks.items.values():
+                    self.saved.leave_out(x)
 
     def _make_room(self, region: Region) -> None:
         """Spill the oldest values if the data has compressed worse than planned."""
@@ -125,14 +131,15 @@ class _RegionNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tape: Tape, run: Run, *tensors: Tensor) -> tuple[Tensor, ...]:
         region = run.region
-        ctx.run, ctx.current = run, tape.current
+        ctx.run, ctx.current, ctx.is_metered = run, tape.current, False
         if tape.current.exact:  # every argument is saved, for double backward
             tape.pinned.update(address(x) for x in tensors)
             ctx.save_for_backward(*tensors)
         else:  # so that autograd notices a weight that changes before backward
             changeable = run.schedule.needed & run.shared
             ctx.save_for_backward(*(x for name, x in zip(region.arguments, tensors, strict=True) if name in changeable))
-        outputs = run.forward(tape, tensors)
+        # Autograd forbids changing a function's output in place if that is a view.
+        outputs = tuple(y.detach() if y._is_view() else y for y in run.forward(tape, tensors))
         ctx.set_materialize_grads(False)
         constant = [y for name, y in zip(region.outputs, outputs, strict=True) if name not in run.schedule.flows]
         ctx.mark_non_differentiable(*constant)
@@ -151,6 +158,8 @@ class _RegionNode(torch.autograd.Function):
         incoming = {name: grad for name, grad in zip(region.outputs, grads, strict=True) if grad is not None}
         results: Mapping[str, Tensor] = {}
         if incoming:
+            if not (ctx.is_metered or current.exact) and has_data(next(iter(incoming.values()))):
+                _meter(ctx)
             with _without_autocast(next(iter(incoming.values())).device.type):
                 results = _differentiate(run, current, tensors, incoming)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
@@ -173,8 +182,6 @@ def _differentiate(
     for stored in run.earlier:
         stored.prefetch()
     has_no_data = not has_data(next(iter(incoming.values())))
-    if not (current.exact or has_no_data):
-        _meter(current.manager, run)
     return Backward(run, current.enter_backward(has_no_data)).gradients(incoming)
 
 
@@ -186,12 +193,15 @@ def _on_one_device(region: Region, tensors: Sequence[Tensor]) -> tuple[Tensor, .
     return tuple(x.to(device, non_blocking=True) for x in tensors)
 
 
-def _meter(manager: Manager, run: Run) -> None:
-    for name, stored in run.stored.items():
-        manager.usage[name] = (stored.raw_bytes, stored.expected_bytes)
-    for call in run.calls:
+def _meter(node: Any) -> None:
+    """Adds, since a submodule may run more than once in a step."""
+    node.is_metered, manager = True, node.current.manager
+    for name, stored in node.run.stored.items():
+        raw, held = manager.usage.get(name, (0, 0))
+        manager.usage[name] = (raw + stored.raw_bytes, held + stored.expected_bytes)
+    for call in node.run.calls:
         if noted := call.kernel.mask_bytes():
-            manager.mask_bytes[call.step.output] = noted
+            manager.mask_bytes[call.step.output] = manager.mask_bytes.get(call.step.output, 0) + noted
 
 
 def _without_autocast(device: str) -> contextlib.AbstractContextManager[Any]:

@@ -1,0 +1,257 @@
+"""Counts, and where it is safe compresses, what PyTorch's own autograd nodes save outside the regions.
+
+Each new node's tolerant values are moved behind saved-tensor hooks. A storage is encoded once, and only when those
+hooks are all that still hold it. So a weight, the caller's tensor or a value that another node needs exactly is never
+stored a second time.
+"""
+
+import fnmatch
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from comet_graph import codec
+from comet_graph.codec.packed import FLOAT_TYPES
+from comet_graph.errors import CometError
+from comet_graph.runtime.bounds.manager import Pass
+from comet_graph.runtime.regions.slices import address, has_data, tensor_bytes
+from comet_graph.runtime.spec import Edge
+from comet_graph.runtime.storage.tolerance import NodeKind, Tolerance, kind_of
+
+UNCAPTURED = "(uncaptured)"  # stands for the submodule in the names of what a module saves outside its graphs
+LEAST_BYTES = 16 * 2**10  # a smaller value isn't worth the calls
+_SEEN = "comet_graph"  # in a node's metadata: a weak reference to the gate that its output is, or None
+_RECENT = 8  # values that are looked at after every call; older ones, only at each collection of this many
+_SAMPLES = 1024
+_WIDEST_SPREAD = 64  # of the unit over a value's small elements
+
+
+class SavedValues:
+    """Those of one call of a module."""
+
+    def __init__(self, current: Pass, error_bounds: Mapping[str, float]) -> None:
+        self.current = current
+        self.error_bounds = error_bounds
+        self.first_node = torch.autograd._get_sequence_nr()
+        self.waiting: dict[int, weakref.ref[_Value]] = {}  # by address, oldest first
+        self.encoded: list[weakref.ref[_Value]] = []
+        self.exact: dict[int, tuple[StorageWeakRef, str, int]] = {}  # by address, with a name and a size
+        self.counted: dict[int, StorageWeakRef] = {}  # what regions keep, and report themselves
+        self.collections = 0
+        if torch.is_grad_enabled() and not current.exact:
+            manager = current.manager
+            manager.usage, manager.mask_bytes, manager.kept_bytes = {}, {}, {}
+
+    def collect(self, place: str, results: Iterable[Any]) -> None:
+        """Takes in the nodes behind `results` that are new, and encodes whatever has been let go meanwhile."""
+        if self.current.exact:
+            return
+        for node in self._new_nodes(results):
+            self._visit(place, node)
+        if self.waiting:
+            self.collections += 1
+            keys = list(self.waiting)
+            self._encode_released(keys[-_RECENT:] if self.collections % _RECENT else keys)
+
+    def skip(self, node: Any) -> None:
+        """For a region, which stores its own values. What lies behind it has been collected."""
+        if self.waiting:
+            _follow_gates(node, kind_of(type(node)))
+        node.metadata[_SEEN] = None
+
+    def note(self, name: str, tensor: Tensor) -> None:
+        """Counts a tensor that is held for backward."""
+        if _is_activation(tensor) and (key := address(tensor)) not in self.exact:
+            storage = tensor.untyped_storage()
+            self.exact[key] = StorageWeakRef(storage), name, storage.nbytes()
+
+    def leave_out(self, tensor: Tensor) -> None:
+        if _is_activation(tensor):
+            self.counted[address(tensor)] = StorageWeakRef(tensor.untyped_storage())
+
+    def finish(self, others: Callable[[], Iterable[Tensor]]) -> None:
+        """Tells the manager what is held, apart from `others`, which would exist anyway."""
+        if self.current.exact:
+            return
+        self._encode_released(list(self.waiting))
+        manager = self.current.manager
+        for value in filter(None, (reference() for reference in self.encoded)):
+            if isinstance(value.code, codec.Packed):
+                raw, stored = manager.usage.get(value.name, (0, 0))
+                manager.usage[value.name] = raw + value.raw_bytes, stored + value.code.expected_bytes
+            elif value.code is not None:
+                manager.mask_bytes[value.name] = manager.mask_bytes.get(value.name, 0) + value.code.nbytes
+        alive = {key: entry for key, entry in self.exact.items() if not entry[0].expired() and key not in self.counted}
+        for key in alive.keys() - {address(x) for x in others() if _is_activation(x)} if alive else ():
+            _, name, size = alive[key]
+            manager.kept_bytes[name] = manager.kept_bytes.get(name, 0) + size
+
+    def _new_nodes(self, results: Iterable[Any]) -> list[Any]:
+        found, pending = [], [y.grad_fn for y in results if isinstance(y, Tensor)]
+        while pending:
+            node = pending.pop()
+            if node is None or type(node) is _Leaf or _SEEN in node.metadata or node._sequence_nr() < self.first_node:
+                continue
+            node.metadata[_SEEN] = None
+            found.append(node)
+            pending += [parent for parent, _ in node.next_functions]
+        return sorted(found, key=lambda node: node._sequence_nr())
+
+    def _visit(self, place: str, node: Any) -> None:
+        kind = kind_of(type(node))
+        if self.waiting:
+            _follow_gates(node, kind)
+        for field, tolerance in kind.fields:
+            try:
+                slot = getattr(node, f"_raw_saved_{field}")
+                slots = slot if isinstance(slot, tuple) else (slot,)
+                if any(each is not None and each.unpack_hook is not None for each in slots):
+                    continue  # checkpointing or offloading has it
+                saved = node.saved_tensors if field == "tensors" and hasattr(node, "saved_tensors") else None
+                saved = getattr(node, f"_saved_{field}") if saved is None else saved
+            except RuntimeError:  # freed, or changed in place: autograd says so itself if backward comes this way
+                continue
+            for tensor in saved if isinstance(saved, tuple) else (saved,):
+                if tensor is None or not _is_activation(tensor):
+                    continue
+                name = f"{place}:{kind.name}.{field}"
+                self.note(name, tensor)
+                is_mask = tensor.dtype == torch.bool and slots[0] is slot
+                if is_mask or (tolerance is not Tolerance.NONE and tensor.dtype in FLOAT_TYPES):
+                    self._take_over(name, node, slot, tensor, tolerance)
+
+    def _take_over(self, name: str, node: Any, slot: Any, tensor: Tensor, tolerance: Tolerance) -> None:
+        if tensor.untyped_storage().nbytes() < LEAST_BYTES or not has_data(tensor):
+            return
+        if tensor.dtype != torch.bool and self.current.manager.policy.name == "lossless":
+            return
+        key = address(tensor)
+        value = self.waiting[key]() if key in self.waiting else None
+        if value is None:
+            value = _Value(name, tensor)
+            self.waiting[key] = weakref.ref(value)
+        if tolerance is Tolerance.IF_MULTIPLIED:
+            value.is_gate, node.metadata[_SEEN] = True, weakref.ref(value)
+        elif tolerance is Tolerance.BY_VECTOR and not value.scale_by_norms(node, tensor):
+            return
+        slot.register_hooks(value.add, _unpack)
+
+    def _encode_released(self, keys: Iterable[int]) -> None:
+        for key in keys:
+            value = self.waiting[key]()
+            if value is None or value.is_released():
+                del self.waiting[key]
+                if value is not None and value.can_be_encoded():
+                    self._encode(value)
+
+    def _encode(self, value: "_Value") -> None:
+        whole = value.whole()
+        if whole.dtype == torch.bool:
+            value.replace_with(codec.pack_mask(whole))
+        elif (code := self.current.open_opaque(value.name, self._pinned(value.name))) is not None:
+            if value.scale is not None and not code.bound.relative:
+                value.scale = None
+            whole = whole if value.scale is None else whole / value.scale
+            unit = _unit(whole, value.is_gate) if code.bound.relative else 1.0
+            grid = codec.Grid(2 * code.bound.value * unit, symbols=codec.Symbols.SIGNED, seed=code.seed)
+            value.replace_with(codec.encode(whole, grid, site=(id(self.current.manager), value.name)))
+        self.encoded.append(weakref.ref(value))
+
+    def _pinned(self, name: str) -> Edge | None:
+        bounds = [bound for pattern, bound in self.error_bounds.items() if fnmatch.fnmatchcase(name, pattern)]
+        if not bounds:
+            return None
+        return Edge("compress", bound=bounds[-1], pinned=True) if bounds[-1] else Edge("keep")
+
+
+class _Value:
+    """One storage, and the views of it that nodes have saved."""
+
+    def __init__(self, name: str, first: Tensor) -> None:
+        self.name = name
+        self.storage: torch.UntypedStorage | None = first.untyped_storage()
+        self.raw_bytes = self.storage.nbytes()
+        self.views: list[tuple[Tensor, int]] = []  # with their versions; emptied by encoding
+        self.geometry: list[tuple[Any, Any, Any]] = []
+        self.code: codec.Packed | codec.PackedBits | None = None
+        self.scale: Tensor | None = None  # what the code is a multiple of
+        self.scaled_view = 0
+        self.is_gate = False
+        self.multiplied: bool | None = None  # for a gate: whether every use of it so far is a product
+
+    def add(self, tensor: Tensor) -> tuple["_Value", int]:
+        self.views.append((tensor.detach(), tensor._version))
+        self.geometry.append((tensor.shape, tensor.stride(), tensor.storage_offset()))
+        return self, len(self.geometry) - 1
+
+    def scale_by_norms(self, node: Any, tensor: Tensor) -> bool:
+        if self.scale is not None or node._saved_ord != 2 or not node._saved_keepdim or not self._is_whole(tensor):
+            return False
+        norms = node._saved_result.detach().to(tensor.dtype)
+        self.scale, self.scaled_view = norms.clamp(min=torch.finfo(norms.dtype).tiny), len(self.views)
+        return True
+
+    def is_released(self) -> bool:
+        assert self.storage is not None
+        return torch._C._storage_Use_Count(self.storage._cdata) <= len(self.views) + 1
+
+    def can_be_encoded(self) -> bool:
+        intact = all(x._version == version and x.dtype == self.views[0][0].dtype for x, version in self.views)
+        return bool(self.views) and intact and (not self.is_gate or bool(self.multiplied))
+
+    def whole(self) -> Tensor:
+        """All of the storage: in a view's shape if possible, which the codec's predictors can use."""
+        views = [x for x, _ in self.views[self.scaled_view :]]
+        flat = views[0].as_strided((self.raw_bytes // views[0].element_size(),), (1,), 0)
+        return next(filter(self._is_whole, views), flat)
+
+    def _is_whole(self, x: Tensor) -> bool:
+        in_order = x.permute(sorted(range(x.dim()), key=x.stride, reverse=True))
+        return tensor_bytes(x) == self.raw_bytes and in_order.is_contiguous()
+
+    def replace_with(self, code: codec.Packed | codec.PackedBits) -> None:
+        self.code, self.views, self.storage = code, [], None
+
+
+def _unpack(packed: tuple[_Value, int]) -> Tensor:
+    value, index = packed
+    if value.code is None:
+        tensor, version = value.views[index]
+        if tensor._version != version:
+            raise CometError(f"{value.name!r} was modified by an inplace operation, but backward needs it.")
+        return tensor
+    whole = codec.decode(value.code) if isinstance(value.code, codec.Packed) else codec.unpack_mask(value.code)
+    return (whole if value.scale is None else whole.mul_(value.scale)).as_strided(*value.geometry[index])
+
+
+def _follow_gates(node: Any, kind: NodeKind) -> None:
+    for parent, _ in node.next_functions:
+        reference = None if parent is None or type(parent) is _Leaf else parent.metadata.get(_SEEN)
+        if reference is None or (gate := reference()) is None:
+            continue
+        if kind.rearranges:
+            node.metadata[_SEEN] = reference
+        else:
+            gate.multiplied = kind.multiplies and gate.multiplied is not False
+
+
+def _unit(x: Tensor, is_gate: bool) -> Tensor:
+    """The RMS, unless huge elements such as a mask's -1e9 make it dwarf the rest. No probe would notice that here."""
+    rms = codec.statistics(x)[0]
+    if not is_gate:
+        sample = x.as_strided((x.numel(),), (1,))[:: x.numel() // _SAMPLES | 1].abs().float()
+        small = sample.masked_fill(sample == 0, torch.nan).nanquantile(0.1)
+        rms = torch.fmin(rms, _WIDEST_SPREAD * small)
+    return rms.clamp(min=1e-30)
+
+
+def _is_activation(tensor: Tensor) -> bool:
+    is_dense = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+    return is_dense and not isinstance(tensor._base, nn.Parameter)
+
+
+_Leaf = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]

@@ -1,0 +1,67 @@
+"""Which of the values that PyTorch's own autograd nodes save can bear an error. Whatever isn't listed stays exact.
+
+A value is listed only if the gradient is linear in it, or a smooth and bounded function of it. That leaves out a
+divisor, a logarithm's input, anything compared with a threshold other than zero, a log-sum-exp and the attention that
+uses one, a norm's input, a layer's weight, and all that a custom function saves.
+"""
+
+import enum
+import functools
+import re
+from typing import NamedTuple
+
+
+class Tolerance(enum.Enum):
+    NONE = enum.auto()
+    ANY = enum.auto()
+    # A gate or a softmax. Where it saturates, a logarithm or a division after it would magnify the error without limit.
+    IF_MULTIPLIED = enum.auto()
+    BY_VECTOR = enum.auto()  # in proportion to the norm of each vector, which the node saves as its result
+
+
+_PRODUCTS = {
+    "Mul": "self other",
+    "Addcmul": "tensor1 tensor2",
+    "Mm": "self",
+    "Addmm": "mat1",
+    "GroupedMm": "self",
+    "Linear": "input self",
+    "Bmm": "self mat2",
+    "Baddbmm": "batch1 batch2",
+    "Convolution": "input",
+    "NativeDropout": "",
+}
+_SMOOTH = {"Gelu": "self", "Silu": "self", "Mish": "self", "Glu": "self"}
+_SIGN_ONLY = {"Relu": "result", "LeakyRelu": "self result", "PreluKernel": "self", "Abs": "self"}  # codes keep signs
+_SHAPE_ONLY = {"IndexAdd": "source", "IndexCopy": "source", "Gather": "self"} | {
+    f"{kind}{rank}D{suffix}": "self"
+    for kind in ("AvgPool", "AdaptiveAvgPool", "AdaptiveMaxPool", "ReflectionPad", "ReplicationPad", "MaxPool")
+    for rank in (1, 2, 3)
+    for suffix in ["WithIndices" * (kind == "MaxPool")]
+}
+_TABLE = {
+    Tolerance.ANY: _PRODUCTS | _SMOOTH | _SIGN_ONLY | _SHAPE_ONLY,
+    Tolerance.IF_MULTIPLIED: dict.fromkeys(("Softmax", "SafeSoftmax", "Sigmoid", "Tanh"), "result"),
+    Tolerance.BY_VECTOR: {"LinalgVectorNorm": "self"},
+}
+_REARRANGING = {"View", "UnsafeView", "ReshapeAlias", "Expand", "Permute", "Transpose", "T", "Squeeze", "Unsqueeze"}
+_REARRANGING |= {"Alias", "Clone", "ToCopy"}
+
+
+class NodeKind(NamedTuple):
+    name: str
+    fields: tuple[tuple[str, Tolerance], ...]
+    multiplies: bool
+    rearranges: bool
+
+
+@functools.cache
+def kind_of(node_class: type) -> NodeKind:
+    name = re.sub(r"Backward\d*$", "", node_class.__name__)
+    is_builtin = node_class.__module__ == "builtins"  # a custom function may have any name
+    listed = {
+        field: tolerance for tolerance, nodes in _TABLE.items() for field in nodes.get(name, "").split() if is_builtin
+    }
+    saved = [field.removeprefix("_raw_saved_") for field in dir(node_class) if field.startswith("_raw_saved_")]
+    fields = tuple((field, listed.get(field, Tolerance.NONE)) for field in saved)
+    return NodeKind(name, fields, is_builtin and name in _PRODUCTS, is_builtin and name in _REARRANGING)

@@ -1,0 +1,117 @@
+"""TorchDynamo, set up to hand over each graph that it finds and to run all other code as it is."""
+
+import contextlib
+import inspect
+import itertools
+import logging
+import re
+import types
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+import torch
+from torch import fx
+
+from comet_graph.errors import first_line
+from comet_graph.wrapping.outputs import Keys, without_others
+from comet_graph.wrapping.replays import replace_calls
+
+_SETTINGS = {
+    "skip_nnmodule_hook_guards": False,  # or a hook that is added later would be ignored
+    "trace_numpy": False,  # or NumPy's random numbers would come from another generator
+    "capture_autograd_function": False,  # or a custom backward would be frozen as it is at the time of forward
+    "allow_rnn": True,
+    "allow_unspec_int_on_nn_module": True,  # a step counter is no reason to capture again
+    "suppress_errors": True,
+    "fail_on_recompile_limit_hit": False,
+    "error_on_recompile": False,
+    "optimize_ddp": False,  # regions are short enough for gradients to be sent early
+    "automatic_dynamic_shapes": True,
+    # These count by code object, whichever module it serves. `Session` has a limit of its own.
+    "recompile_limit": 2**12,
+    "accumulated_recompile_limit": 2**16,
+}
+# Where PyTorch can, it keeps our captures from counting towards the limit of the user's own torch.compile.
+_ISOLATED = {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
+_SERIAL = itertools.count()
+
+
+class Listener(Protocol):
+    def run_graph(self, graph: "Graph", arguments: Sequence[Any]) -> Any: ...
+
+    def note_uncaptured(self, reason: str) -> None: ...
+
+
+_LISTENER: ContextVar[Listener | None] = ContextVar("listener", default=None)
+listener = _LISTENER.get
+
+
+class Graph:
+    """A captured graph. Its weights are arguments, so after a graph break it may serve many equal submodules."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        replace_calls(module)
+        self.module = module
+        ending = getattr(module, "compile_subgraph_reason", None)
+        self.break_reason = _describe(ending) if ending is not None and ending.graph_break else None
+        self.placeholders = module.graph.find_nodes(op="placeholder", sort=False)
+        self.anchor = _anchor(self.placeholders)
+
+    def run(self, *arguments: Any) -> Any:
+        call = listener()
+        return self.module(*arguments) if call is None else call.run_graph(self, arguments)
+
+
+def _backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    return Graph(module).run
+
+
+def _anchor(placeholders: Sequence[fx.Node]) -> tuple[int, int] | None:
+    """The position of an argument that is a weight of the frame's `self`, and how many names lead from there to it."""
+    for position, node in enumerate(placeholders):
+        source = str(getattr(getattr(node, "_dynamo_source", None), "name", ""))
+        if re.fullmatch(r"L\['\w+'\](\._modules\['[^']*'\])*\._parameters\['[^']*'\]", source):
+            return position, source.count("._modules[") + 1
+    return None
+
+
+def _describe(ending: Any) -> str:
+    place = f" ({ending.user_stack[-1].filename}:{ending.user_stack[-1].lineno})" if ending.user_stack else ""
+    return ending.reason.strip().partition("\n")[0] + place
+
+
+def _enter(self: Any, function: Callable[..., Any], keys: Keys | None, args: Any, kwargs: Any) -> Any:
+    result = function(self, *args, **kwargs)
+    return result if keys is None else without_others(result, keys)
+
+
+def new_entry() -> Callable[..., Any]:
+    """A compiled `_enter`. Dynamo remembers captures and changing sizes by code object, so each gets its own."""
+    code = _enter.__code__.replace(co_name=f"wrapped_{next(_SERIAL)}")
+    return torch.compile(types.FunctionType(code, globals()), backend=_backend, **_ISOLATED)  # type: ignore[call-overload]
+
+
+@contextlib.contextmanager
+def capturing(call: Listener, floats_vary: bool) -> Iterator[None]:
+    """Kernels need a dropout ratio or the like as a constant, so floats are constants unless they keep changing."""
+    token = _LISTENER.set(call)
+    try:
+        with torch._dynamo.config.patch(_SETTINGS, specialize_float=not floats_vary):
+            yield
+    finally:
+        _LISTENER.reset(token)
+
+
+def _divert(record: logging.LogRecord) -> bool:
+    """Dynamo warns of each thing that it can't follow. Inside a wrapped module, that goes to the report instead."""
+    call = listener()
+    if call is None or record.levelno != logging.WARNING:
+        return True
+    if record.exc_info and record.exc_info[1] is not None:
+        call.note_uncaptured(f"Dynamo failed: {first_line(record.exc_info[1])}")
+    return False
+
+
+for _name in ("convert_frame", "variables.tensor", "variables.torch", "symbolic_convert", "variables.builtin"):
+    logging.getLogger(f"torch._dynamo.{_name}").addFilter(_divert)

@@ -1,0 +1,97 @@
+"""Plans each graph of a wrapped module once for each submodule that it serves, and again when its sizes grow."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from comet_graph.errors import CometError, CometWarning, InternalError
+from comet_graph.ir.plan import Plan
+from comet_graph.passes.pipeline import plan_captured
+from comet_graph.passes.schedule.fit_budget import RESERVE
+from comet_graph.runtime.bounds.manager import Manager
+from comet_graph.runtime.spec import Budget
+from comet_graph.settings import SMALLEST, Settings
+from comet_graph.wrapping.capture import Graph
+from comet_graph.wrapping.program import Program
+
+_GROWTH = 2.0  # without a budget, a plan serves inputs up to this many times the size that it was made for
+
+
+class _Planned(NamedTuple):
+    program: Program | None  # None runs the graph as it is
+    budget: Budget | None
+    varying: Sequence[int]  # the positions of the arguments whose sizes may change
+    most: Sequence[float]  # the elements that each of those may have
+
+
+class Planner:
+    def __init__(self, settings: Settings, manager: Manager) -> None:
+        self.settings = settings
+        self.manager = manager
+        self.programs: dict[tuple[Graph, str], _Planned] = {}
+        self.paths = WeakIdKeyDictionary()  # by weight
+        self.refuses = False  # whether a budget that can't be met is an error, as it is for an example
+
+    def program_for(
+        self, graph: Graph, net: nn.Module, arguments: Sequence[Any], complain: Callable[[str], None]
+    ) -> tuple[Program | None, Budget | None]:
+        key = graph, self._scope(graph, net, arguments)
+        known = self.programs.get(key)
+        if known is None or any(arguments[i].numel() > n for i, n in zip(known.varying, known.most, strict=True)):
+            try:
+                known = self._prepare(graph, net, key[1], arguments)
+            except InternalError as error:
+                complain(str(error))
+                warnings.warn(f"Part of a wrapped module runs as it is: {error}", CometWarning, stacklevel=2)
+                known = _Planned(None, None, (), ())
+            self.programs[key] = known
+        return known[:2]
+
+    def _scope(self, graph: Graph, net: nn.Module, arguments: Sequence[Any]) -> str:
+        """The path of the submodule that the graph runs for this time."""
+        if graph.anchor is None:
+            return ""
+        position, depth = graph.anchor
+        weight = arguments[position]
+        if weight not in self.paths:
+            self.paths.update({each: name.split(".") for name, each in net.named_parameters()})
+        return ".".join(self.paths.setdefault(weight, [])[:-depth])
+
+    def _prepare(self, graph: Graph, net: nn.Module, scope: str, arguments: Sequence[Any]) -> _Planned:
+        if not any(isinstance(x, Tensor) and x.requires_grad for x in arguments):
+            return _Planned(None, None, (), ())
+        plan = self._plan_within_reach(graph, net, scope, arguments)
+        self.manager.add_edges(plan.edges)
+        limit = plan.settings.memory_budget
+        budget = Budget(int(limit * (1 - RESERVE)), 1) if isinstance(limit, int) else None
+        examples = [node.meta["example_value"] for node in graph.placeholders]
+        varying = [i for i, x in enumerate(examples) if isinstance(x, Tensor) and isinstance(x.numel(), torch.SymInt)]
+        growth = 1.0 if isinstance(self.settings.memory_budget, int) else _GROWTH
+        return _Planned(Program(plan, graph.module), budget, varying, [growth * arguments[i].numel() for i in varying])
+
+    def _plan_within_reach(self, graph: Graph, net: nn.Module, scope: str, arguments: Sequence[Any]) -> Plan:
+        try:
+            return plan_graph(graph, net, scope, arguments, self.settings)
+        except CometError as error:
+            if self.refuses or isinstance(error, InternalError) or not isinstance(self.settings.memory_budget, int):
+                raise
+            warnings.warn(f"{error} Until then, such calls take as little as they can.", CometWarning, stacklevel=2)
+        return plan_graph(graph, net, scope, arguments, dataclasses.replace(self.settings, memory_budget=SMALLEST))
+
+
+def plan_graph(graph: Graph, net: nn.Module, scope: str, arguments: Sequence[Any], settings: Settings) -> Plan:
+    own = {id(tensor): name for name, tensor in (*net.named_buffers(), *net.named_parameters())}
+    names, sizes = {}, {}
+    for node, x in zip(graph.placeholders, arguments, strict=True):
+        if id(x) in own:
+            names[node] = own[id(x)]
+        example = node.meta["example_value"]
+        pairs = zip(example.shape, x.shape, strict=True) if isinstance(example, Tensor) else [(example, x)]
+        sizes |= {size.node.expr: n for size, n in pairs if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol}
+    device = next((x.device.type for x in arguments if isinstance(x, Tensor) and not x.is_cpu), "cpu")
+    return plan_captured(graph.module, dataclasses.replace(settings, device=device), names, scope, sizes)

@@ -1,0 +1,63 @@
+"""A captured graph's plan, as a list of calls that is worked out once and replayed on every step."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+from torch import Tensor, fx
+
+from comet_graph.ir.plan import Plan, Unit
+from comet_graph.passes.lower.captured.calls import caller
+from comet_graph.runtime.regions.tape import Tape
+from comet_graph.runtime.spec import Region
+from comet_graph.runtime.storage.saved import LEAST_BYTES
+
+
+class _Line(NamedTuple):
+    region: Region | None
+    function: Callable[..., Any] | None  # an opaque call
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    dead: list[str]  # what nothing reads after this line
+
+
+class Program:
+    def __init__(self, plan: Plan, module: fx.GraphModule) -> None:
+        graph = plan.model.graph
+        self.edges = plan.edges
+        self.arguments: Sequence[str] = graph.meta["arguments"]
+        self.results = _names(graph.outputs)
+        self.lines = [_line(unit, module) for unit in plan.units]
+        last_use = {name: line for line in self.lines for name in (*line.inputs, *line.outputs)}
+        for name in last_use.keys() - set(self.results):
+            last_use[name].dead.append(name)
+
+    def run(self, tape: Tape, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        values = dict(zip(self.arguments, arguments, strict=True))
+        for region, function, inputs, outputs, dead in self.lines:
+            if region is not None:
+                result = tape.run(region, *[values[name] for name in inputs])
+                values.update(zip(outputs, result if len(outputs) > 1 else (result,), strict=True))
+            else:
+                result = values[outputs[0]] = function(*[values[name] for name in inputs])  # type: ignore[misc]
+            for name in dead:
+                del values[name]
+            if region is None and (type(result) is tuple or _is_large(result)):
+                tape.saved.collect(outputs[0], result if type(result) is tuple else (result,))
+            del result
+        return tuple(values[name] for name in self.results)
+
+
+def _is_large(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad and 4 * value.numel() >= LEAST_BYTES
+
+
+def _line(unit: Unit, module: fx.GraphModule) -> _Line:
+    if unit.region is not None:
+        return _Line(unit.region, None, unit.region.arguments, unit.region.outputs, [])
+    node = unit.nodes[0]
+    return _Line(None, caller(node, module), _names(node.inputs), _names(node.outputs), [])
+
+
+def _names(values: Sequence[ir.Value | None]) -> list[str]:
+    return [str(value.name) for value in values if value is not None]

@@ -1,0 +1,81 @@
+"""Calls in a captured graph that run their forward again in backward."""
+
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
+from torch.utils.checkpoint import checkpoint
+
+from comet_graph.runtime.regions.slices import has_data
+from comet_graph.runtime.storage.saved import LEAST_BYTES, SavedValues
+
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+_SLICES = 4
+
+SAVED: ContextVar[SavedValues | None] = ContextVar("saved", default=None)  # of the call in progress
+
+
+def replace_calls(module: fx.GraphModule) -> None:
+    for part in module.modules():
+        if not isinstance(part, fx.GraphModule):
+            continue
+        for node in part.graph.nodes:
+            if node.op == "call_function" and node.target is tag_activation_checkpoint:
+                node.target = checkpointed
+            elif node.op == "call_function" and node.target in _RECURRENT and part is module and not node.kwargs:
+                node.target, node.args = recurrent, (node.target.__name__, *node.args)
+        part.recompile()
+
+
+def checkpointed(body: fx.GraphModule, *args: Any, **options: Any) -> Any:
+    """The user's own checkpoint. Dynamo's form of it leaves it to a compiler to draw the same dropout twice."""
+    options = {"preserve_rng_state": options.get("preserve_rng_state", True)}
+    if "_checkpoint_context_fn" in body.meta:
+        options["context_fn"] = body.meta["_checkpoint_context_fn"]
+    _count("checkpoint", *args)
+    return checkpoint(body, *args, use_reentrant=False, **options)
+
+
+def recurrent(name: str, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    """A recurrent layer saves many times its input, so it keeps just that, and is replayed a slice at a time."""
+    layer, saved = getattr(torch, name), SAVED.get()
+    if saved is None or saved.current.exact or not torch.is_grad_enabled() or x.nbytes < LEAST_BYTES or not has_data(x):
+        return layer(x, *rest)  # type: ignore[no-any-return]
+    _count(name, x)
+    replayed = functools.partial(checkpoint, layer, use_reentrant=False)
+    if isinstance(rest[1][0], Tensor) and isinstance(rest[2], bool):  # padded, not packed
+        state, weights, _, layers, dropout, training, bidirectional, batch_first = rest
+        if not (dropout and training and layers > 1):  # slices would draw other masks
+            cut = _by_samples if bidirectional else _by_time
+            return cut(lambda piece, state: replayed(piece, state, *rest[1:]), x, state, int(batch_first))
+    return replayed(x, *rest)  # type: ignore[no-any-return]
+
+
+def _by_time(run: Callable[..., Any], x: Tensor, state: Any, time: int) -> tuple[Tensor, ...]:
+    pieces = []
+    for piece in x.chunk(_SLICES, time):
+        y, *final = run(piece, state)
+        state = final[0] if isinstance(state, Tensor) else final
+        pieces.append(y.transpose(0, time))
+    return torch.cat(pieces).transpose(0, time), *final  # time is outermost in memory, as PyTorch has it
+
+
+def _by_samples(run: Callable[..., Any], x: Tensor, state: Any, time: int) -> tuple[Tensor, ...]:
+    states = (
+        state.chunk(_SLICES, 1)
+        if isinstance(state, Tensor)
+        else zip(*(s.chunk(_SLICES, 1) for s in state), strict=True)
+    )
+    ys, *finals = zip(*map(run, x.chunk(_SLICES, 1 - time), states), strict=True)
+    return torch.cat([y.transpose(0, time) for y in ys], 1).transpose(0, time), *(torch.cat(s, 1) for s in finals)
+
+
+def _count(name: str, *values: Any) -> None:
+    if (saved := SAVED.get()) is not None:
+        for value in values:
+            if isinstance(value, Tensor):
+                saved.note(f"{name}:input", value)

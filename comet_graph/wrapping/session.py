@@ -1,0 +1,194 @@
+"""All that belongs to one wrapped module: its settings, its bounds, and a program for each graph captured in it."""
+
+import contextlib
+import dataclasses
+import fnmatch
+import functools
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from comet_graph import codec
+from comet_graph.errors import CometError, CometWarning
+from comet_graph.runtime.bounds.manager import Manager, Pass
+from comet_graph.runtime.parts import Part
+from comet_graph.runtime.regions.tape import Tape
+from comet_graph.runtime.spec import Policy
+from comet_graph.runtime.storage.saved import UNCAPTURED, SavedValues
+from comet_graph.settings import Settings
+from comet_graph.wrapping import capture
+from comet_graph.wrapping.outputs import checked_keys, rebuilt, without_others
+from comet_graph.wrapping.planner import Planner
+from comet_graph.wrapping.replays import SAVED
+from comet_graph.wrapping.signatures import describe_call
+
+PICKLE_VERSION = 1
+_FLOATS_VARY_AFTER = 4  # calls that needed a new capture
+_MOST_CAPTURES = 32  # such calls in a row
+_NEWCOMERS: weakref.WeakSet[Manager] = weakref.WeakSet()  # have run forward, but may not have run backward yet
+
+
+class Session:
+    def __init__(self, settings: Settings, outputs: Sequence[str | int] | None) -> None:
+        self.settings = settings
+        self.outputs = checked_keys(outputs)
+        policy = Policy(settings.policy, settings.noise_share, settings.momentum_share, settings.update_interval)
+        self.manager = Manager({}, policy)
+        self.planner = Planner(settings, self.manager)
+        self.uncaptured: dict[str, None] = {}  # the reasons, in order
+        self.last_call: dict[str, Any] | None = None  # shapes and types, for export_onnx
+        self.captures = 0  # calls that brought a new graph
+        self.captures_in_a_row = 0
+        self.patterns_checked = False
+
+    @functools.cached_property
+    def entry(self) -> Callable[..., Any]:
+        return capture.new_entry()
+
+    def call(self, net: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """`function(net, *args, **kwargs)`, with less held for backward."""
+        outer = capture.listener()
+        if not torch.is_grad_enabled() or _is_transformed():
+            result = function(net, *args, **kwargs)
+            result = result if self.outputs is None else without_others(result, self.outputs)
+        elif isinstance(outer, Call) and outer.session is self:  # through a patched forward, or by recursion
+            return self.entry(net, function, None, args, kwargs)
+        else:
+            result = self._step(net, function, args, kwargs)
+        return result if self.outputs is None else rebuilt(*result, self.outputs)
+
+    def _step(self, net: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        self._salt()
+        call, graphs = Call(self, net, inputs), len(self.planner.programs)
+        with call.running(), self._stance():
+            result = self.entry(net, function, self.outputs, args, kwargs)
+        call.saved.collect(UNCAPTURED, tree_leaves(result))
+        call.saved.finish(lambda: (*inputs, *net.buffers()))
+        is_new = len(self.planner.programs) > graphs
+        if is_new or self.last_call is None:
+            self.last_call = describe_call(args, kwargs)
+        self._count(is_new)
+        if not (self.patterns_checked or self.manager.exact):
+            self.patterns_checked = True
+            if complaint := self.unmatched_pattern():
+                warnings.warn(complaint, CometWarning, stacklevel=2)
+        return result
+
+    def _salt(self) -> None:
+        """Equal blocks in one step differ in their dither by their order in the first."""
+        manager = self.manager
+        if not manager.forwards and not manager.exact and manager not in _NEWCOMERS:
+            if place := sum(not other.steps and other.forwards > 0 for other in _NEWCOMERS):
+                manager.seed = codec.mix(manager.seed, place)
+            _NEWCOMERS.add(manager)
+
+    def _count(self, captured: bool) -> None:
+        self.captures += captured
+        if self.captures_in_a_row < _MOST_CAPTURES:
+            self.captures_in_a_row = self.captures_in_a_row + 1 if captured else 0
+            if self.captures_in_a_row == _MOST_CAPTURES:
+                reason = f"each of {_MOST_CAPTURES} calls in a row needed a new capture, so no more are made"
+                self.uncaptured[reason] = None
+                warnings.warn(
+                    f"A wrapped module will save less memory: {reason}. TORCH_LOGS=recompiles shows what changes.",
+                    CometWarning,
+                    stacklevel=2,
+                )
+
+    def _stance(self) -> contextlib.AbstractContextManager[Any]:
+        is_spent = self.captures_in_a_row >= _MOST_CAPTURES
+        return torch.compiler.set_stance("eager_on_recompile") if is_spent else contextlib.nullcontext()
+
+    def unmatched_pattern(self) -> str | None:
+        names = [*self.manager.edges, *self.manager.kept_bytes]
+        for pattern in self.settings.error_bounds:
+            if not any(name == pattern or fnmatch.fnmatchcase(name, pattern) for name in names):
+                return f"The error bound for {pattern!r} matches no edge. `comet_graph.report` lists them."
+        return None
+
+    def part(self, net: nn.Module) -> Part:
+        reference = weakref.ref(net)  # the manager keeps `weights`, and must not keep the module alive
+
+        def weights() -> dict[str, Tensor]:
+            owner = reference()
+            return {} if owner is None else dict(owner.named_parameters(remove_duplicate=False))
+
+        return Part(self.manager, weights, tuple(self.uncaptured))
+
+    def to_data(self) -> dict[str, Any]:
+        return {
+            "version": PICKLE_VERSION,
+            "settings": dataclasses.asdict(self.settings),
+            "outputs": self.outputs,
+            "state": self.manager.state(),
+            "last_call": self.last_call,
+        }
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any]) -> "Session":
+        if data["version"] > PICKLE_VERSION:
+            raise CometError(
+                f"This pickled module has version {data['version']}, and we read up to {PICKLE_VERSION}. "
+                "Upgrade comet-graph."
+            )
+        session = cls(Settings(**data["settings"]), data["outputs"])
+        session.manager.restore(data["state"])
+        session.last_call = data["last_call"]
+        return session
+
+
+class Call:
+    """One call of a wrapped module, which may run several graphs."""
+
+    def __init__(self, session: Session, net: nn.Module, inputs: Sequence[Tensor]) -> None:
+        self.session, self.net = session, net
+        batch = next((x.shape[0] for x in inputs if x.dim() and not x.is_nested), 1)
+        self.current = Pass(session.manager, batch)
+        self.saved = SavedValues(self.current, session.settings.error_bounds)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        token = SAVED.set(self.saved)
+        autocast = {device: torch.is_autocast_enabled(device) for device in ("cpu", "cuda")}
+        try:
+            with capture.capturing(self, floats_vary=self.session.captures >= _FLOATS_VARY_AFTER):
+                yield
+        except BaseException:  # in a graph, a `with` block is two calls, and the second hasn't run
+            torch.set_grad_enabled(True)
+            for device, enabled in autocast.items():
+                torch.set_autocast_enabled(device, enabled)
+            raise
+        finally:
+            SAVED.reset(token)
+
+    def run_graph(self, graph: capture.Graph, arguments: Sequence[Any]) -> Any:
+        if graph.break_reason is not None:
+            self.note_uncaptured(graph.break_reason)
+        self.saved.collect(UNCAPTURED, arguments)
+        program, budget = self.session.planner.program_for(graph, self.net, arguments, self.note_uncaptured)
+        if program is None or _is_transformed():
+            results = graph.module(*arguments)
+        else:
+            results = program.run(Tape(program.edges, self.saved, True, budget, 1), arguments)
+        self.saved.collect(UNCAPTURED, results)
+        return results
+
+    def note_uncaptured(self, reason: str) -> None:
+        self.session.uncaptured[reason] = None
+
+
+def _is_transformed() -> bool:
+    """Under torch.func, forward-mode gradients or a tracer, only the plain module will do."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch.jit.is_tracing()
+        or torch.compiler.is_exporting()
+        or torch.fx._symbolic_trace._is_fx_tracing_flag
+    )
