@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Any, Protocol
 
 import torch
-from torch import fx
+from torch import Tensor, fx, nn
 
 from comet_graph.errors import first_line
 from comet_graph.wrapping.outputs import Keys, without_others
@@ -50,12 +50,17 @@ listener = _LISTENER.get
 class Graph:
     """A captured graph. Its weights are arguments, so after a graph break it may serve many equal submodules."""
 
-    def __init__(self, module: fx.GraphModule) -> None:
+    def __init__(self, module: fx.GraphModule, example_inputs: Sequence[Any]) -> None:
         replace_calls(module)
         self.module = module
         ending = getattr(module, "compile_subgraph_reason", None)
         self.break_reason = _describe(ending) if ending is not None and ending.graph_break else None
         self.placeholders = module.graph.find_nodes(op="placeholder", sort=False)
+        self.subclasses = {
+            position: type(x)
+            for position, x in enumerate(example_inputs)
+            if isinstance(x, Tensor) and type(x) not in (Tensor, nn.Parameter)
+        }
         self.anchor = _anchor(self.placeholders)
 
     def run(self, *arguments: Any) -> Any:
@@ -64,7 +69,7 @@ class Graph:
 
 
 def _backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-    return Graph(module).run
+    return Graph(module, example_inputs).run
 
 
 def _anchor(placeholders: Sequence[fx.Node]) -> tuple[int, int] | None:
@@ -97,7 +102,7 @@ def capturing(call: Listener, floats_vary: bool) -> Iterator[None]:
     """Kernels need a dropout ratio or the like as a constant, so floats are constants unless they keep changing."""
     token = _LISTENER.set(call)
     try:
-        with torch._dynamo.config.patch(_SETTINGS, specialize_float=not floats_vary):
+        with torch._dynamo.config.patch(_SETTINGS | {"specialize_float": not floats_vary}):
             yield
     finally:
         _LISTENER.reset(token)

@@ -29,6 +29,9 @@ class _Planned(NamedTuple):
     most: Sequence[float]  # the elements that each of those may have
 
 
+_AS_IT_IS = _Planned(None, None, (), ())
+
+
 class Planner:
     def __init__(self, settings: Settings, manager: Manager) -> None:
         self.settings = settings
@@ -44,11 +47,11 @@ class Planner:
         known = self.programs.get(key)
         if known is None or any(arguments[i].numel() > n for i, n in zip(known.varying, known.most, strict=True)):
             try:
-                known = self._prepare(graph, net, key[1], arguments)
+                known = self._prepare(graph, net, key[1], arguments, complain)
             except InternalError as error:
                 complain(str(error))
                 warnings.warn(f"Part of a wrapped module runs as it is: {error}", CometWarning, stacklevel=2)
-                known = _Planned(None, None, (), ())
+                known = _AS_IT_IS
             self.programs[key] = known
         return known[:2]
 
@@ -62,9 +65,16 @@ class Planner:
             self.paths.update({each: name.split(".") for name, each in net.named_parameters()})
         return ".".join(self.paths.setdefault(weight, [])[:-depth])
 
-    def _prepare(self, graph: Graph, net: nn.Module, scope: str, arguments: Sequence[Any]) -> _Planned:
+    def _prepare(
+        self, graph: Graph, net: nn.Module, scope: str, arguments: Sequence[Any], complain: Callable[[str], None]
+    ) -> _Planned:
+        for cls in graph.subclasses.values():
+            # Dynamo switches a subclass's __torch_function__ off once it has put all of that into the graph.
+            if torch._C._is_torch_function_enabled() or cls.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+                complain(f"{cls.__name__} is a tensor subclass with behaviour of its own. Plain tensors save more.")
+                return _AS_IT_IS
         if not any(isinstance(x, Tensor) and x.requires_grad for x in arguments):
-            return _Planned(None, None, (), ())
+            return _AS_IT_IS
         plan = self._plan_within_reach(graph, net, scope, arguments)
         self.manager.add_edges(plan.edges)
         limit = plan.settings.memory_budget

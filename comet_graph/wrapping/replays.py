@@ -47,8 +47,8 @@ def recurrent(name: str, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
         return layer(x, *rest)  # type: ignore[no-any-return]
     _count(name, x)
     replayed = functools.partial(checkpoint, layer, use_reentrant=False)
-    if isinstance(rest[1][0], Tensor) and isinstance(rest[2], bool):  # padded, not packed
-        state, weights, _, layers, dropout, training, bidirectional, batch_first = rest
+    if isinstance(rest[2], bool):  # padded, not packed
+        state, _, _, layers, dropout, training, bidirectional, batch_first = rest
         if not (dropout and training and layers > 1):  # slices would draw other masks
             cut = _by_samples if bidirectional else _by_time
             return cut(lambda piece, state: replayed(piece, state, *rest[1:]), x, state, int(batch_first))

@@ -172,6 +172,10 @@ class Call:
             self.note_uncaptured(graph.break_reason)
         self.saved.collect(UNCAPTURED, arguments)
         program, budget = self.session.planner.program_for(graph, self.net, arguments, self.note_uncaptured)
+        if graph.subclasses:
+            arguments = [
+                x.as_subclass(Tensor) if program and i in graph.subclasses else x for i, x in enumerate(arguments)
+            ]
         if program is None or _is_transformed():
             results = graph.module(*arguments)
         else:
@@ -190,5 +194,5 @@ def _is_transformed() -> bool:
         or torch.autograd.forward_ad._current_level >= 0
         or torch.jit.is_tracing()
         or torch.compiler.is_exporting()
-        or torch.fx._symbolic_trace._is_fx_tracing_flag
+        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
     )

@@ -50,12 +50,13 @@ class SavedValues:
         """Takes in the nodes behind `results` that are new, and encodes whatever has been let go meanwhile."""
         if self.current.exact:
             return
-        for node in self._new_nodes(results):
-            self._visit(place, node)
-        if self.waiting:
-            self.collections += 1
-            keys = list(self.waiting)
-            self._encode_released(keys[-_RECENT:] if self.collections % _RECENT else keys)
+        with torch._C.DisableTorchFunctionSubclass():
+            for node in self._new_nodes(results):
+                self._visit(place, node)
+            if self.waiting:
+                self.collections += 1
+                keys = list(self.waiting)
+                self._encode_released(keys[-_RECENT:] if self.collections % _RECENT else keys)
 
     def skip(self, node: Any) -> None:
         """For a region, which stores its own values. What lies behind it has been collected."""
@@ -250,8 +251,9 @@ def _unit(x: Tensor, is_gate: bool) -> Tensor:
 
 
 def _is_activation(tensor: Tensor) -> bool:
-    is_dense = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
-    return is_dense and not isinstance(tensor._base, nn.Parameter)
+    if isinstance(tensor, nn.Parameter) or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return False
+    return tensor.layout is torch.strided and not tensor.is_nested and not isinstance(tensor._base, nn.Parameter)
 
 
 _Leaf = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
