@@ -9,9 +9,10 @@ from torch.utils._pytree import tree_leaves
 from comet_graph.ir.plan import is_kernel
 from comet_graph.passes import pipeline
 from comet_graph.passes.lower.captured.calls import caller
-from comet_graph.runtime.bounds.manager import Manager
+from comet_graph.runtime.bounds.manager import Manager, Pass
 from comet_graph.runtime.regions.tape import Tape
 from comet_graph.runtime.spec import Policy
+from comet_graph.runtime.storage.saved import SavedValues
 from comet_graph.settings import Settings
 
 
@@ -46,7 +47,7 @@ class Planned:
         manager, graph = Manager(plan.edges, Policy(self.settings.policy)), plan.model.graph
 
         def run(*args):
-            tape = Tape(plan.edges, manager, True, None, plan.batch)
+            tape = Tape(plan.edges, SavedValues(Pass(manager, plan.batch), {}), True, None, plan.batch)
             known = dict(zip(graph.meta["arguments"], args, strict=True))
             for unit in plan.units:
                 if region := unit.region:

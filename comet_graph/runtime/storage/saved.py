@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from comet_graph import codec
@@ -107,22 +108,13 @@ class SavedValues:
         if self.waiting:
             _follow_gates(node, kind)
         for field, tolerance in kind.fields:
-            try:
-                slot = getattr(node, f"_raw_saved_{field}")
-                slots = slot if isinstance(slot, tuple) else (slot,)
-                if any(each is not None and each.unpack_hook is not None for each in slots):
-                    continue  # checkpointing or offloading has it
-                saved = node.saved_tensors if field == "tensors" and hasattr(node, "saved_tensors") else None
-                saved = getattr(node, f"_saved_{field}") if saved is None else saved
-            except RuntimeError:  # freed, or changed in place: autograd says so itself if backward comes this way
-                continue
-            for tensor in saved if isinstance(saved, tuple) else (saved,):
+            for index, (slot, tensor) in enumerate(_saved_in(node, field)):
                 if tensor is None or not _is_activation(tensor):
                     continue
                 name = f"{place}:{kind.name}.{field}"
                 self.note(name, tensor)
-                is_mask = tensor.dtype == torch.bool and slots[0] is slot
-                if is_mask or (tolerance is not Tolerance.NONE and tensor.dtype in FLOAT_TYPES):
+                is_tolerant = tolerance is not Tolerance.NONE and not index and tensor.dtype in FLOAT_TYPES
+                if is_tolerant or (tensor.dtype == torch.bool and field != "tensors"):
                     self._take_over(name, node, slot, tensor, tolerance)
 
     def _take_over(self, name: str, node: Any, slot: Any, tensor: Tensor, tolerance: Tolerance) -> None:
@@ -227,6 +219,19 @@ def _unpack(packed: tuple[_Value, int]) -> Tensor:
         return tensor
     whole = codec.decode(value.code) if isinstance(value.code, codec.Packed) else codec.unpack_mask(value.code)
     return (whole if value.scale is None else whole.mul_(value.scale)).as_strided(*value.geometry[index])
+
+
+def _saved_in(node: Any, field: str) -> Iterable[tuple[Any, Tensor | None]]:
+    """The slots of one field and their tensors, unless checkpointing or offloading has hooked them already."""
+    try:
+        slots = getattr(node, f"_raw_saved_{field}")
+        slots = slots if isinstance(slots, tuple) else (slots,)
+        if any(slot is not None and slot.unpack_hook is not None for slot in slots):
+            return ()
+        saved = getattr(node, "saved_tensors" if isinstance(node, BackwardCFunction) else f"_saved_{field}")
+    except RuntimeError:  # freed, or changed in place: autograd says so itself if backward comes this way
+        return ()
+    return zip(slots, saved if isinstance(saved, tuple) else (saved,), strict=True)
 
 
 def _follow_gates(node: Any, kind: NodeKind) -> None:

@@ -48,9 +48,13 @@ _REARRANGING = {"View", "UnsafeView", "ReshapeAlias", "Expand", "Permute", "Tran
 _REARRANGING |= {"Alias", "Clone", "ToCopy"}
 
 
+# Custom operators that are known to be products, of the first tensor that they save and a weight.
+_CUSTOM_PRODUCTS = {"GeneratedBackwardFor_transformers_grouped_mm_fallback_default"}  # Hugging Face's experts
+
+
 class NodeKind(NamedTuple):
     name: str
-    fields: tuple[tuple[str, Tolerance], ...]
+    fields: tuple[tuple[str, Tolerance], ...]  # where a field is a list, the tolerance is its first entry's
     multiplies: bool
     rearranges: bool
 
@@ -62,6 +66,8 @@ def kind_of(node_class: type) -> NodeKind:
     listed = {
         field: tolerance for tolerance, nodes in _TABLE.items() for field in nodes.get(name, "").split() if is_builtin
     }
+    if name in _CUSTOM_PRODUCTS:
+        listed["tensors"] = Tolerance.ANY
     saved = [field.removeprefix("_raw_saved_") for field in dir(node_class) if field.startswith("_raw_saved_")]
     fields = tuple((field, listed.get(field, Tolerance.NONE)) for field in saved)
     return NodeKind(name, fields, is_builtin and name in _PRODUCTS, is_builtin and name in _REARRANGING)
