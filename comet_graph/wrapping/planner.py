@@ -32,18 +32,33 @@ class _Planned(NamedTuple):
 _AS_IT_IS = _Planned(None, None, (), ())
 
 
+class Scopes:
+    def __init__(self) -> None:
+        self.paths = WeakIdKeyDictionary()  # by weight
+
+    def of(self, graph: Graph, net: nn.Module, arguments: Sequence[Any]) -> str:
+        """The path of the submodule that the graph runs for this time."""
+        if graph.anchor is None:
+            return ""
+        position, depth = graph.anchor
+        weight = arguments[position]
+        if weight not in self.paths:
+            self.paths.update({each: name.split(".") for name, each in net.named_parameters()})
+        return ".".join(self.paths.setdefault(weight, [])[:-depth])
+
+
 class Planner:
     def __init__(self, settings: Settings, manager: Manager) -> None:
         self.settings = settings
         self.manager = manager
         self.programs: dict[tuple[Graph, str], _Planned] = {}
-        self.paths = WeakIdKeyDictionary()  # by weight
+        self.scopes = Scopes()
         self.refuses = False  # whether a budget that can't be met is an error, as it is for an example
 
     def program_for(
         self, graph: Graph, net: nn.Module, arguments: Sequence[Any], complain: Callable[[str], None]
     ) -> tuple[Program | None, Budget | None]:
-        key = graph, self._scope(graph, net, arguments)
+        key = graph, self.scopes.of(graph, net, arguments)
         known = self.programs.get(key)
         if known is None or any(arguments[i].numel() > n for i, n in zip(known.varying, known.most, strict=True)):
             try:
@@ -54,16 +69,6 @@ class Planner:
                 known = _AS_IT_IS
             self.programs[key] = known
         return known[:2]
-
-    def _scope(self, graph: Graph, net: nn.Module, arguments: Sequence[Any]) -> str:
-        """The path of the submodule that the graph runs for this time."""
-        if graph.anchor is None:
-            return ""
-        position, depth = graph.anchor
-        weight = arguments[position]
-        if weight not in self.paths:
-            self.paths.update({each: name.split(".") for name, each in net.named_parameters()})
-        return ".".join(self.paths.setdefault(weight, [])[:-depth])
 
     def _prepare(
         self, graph: Graph, net: nn.Module, scope: str, arguments: Sequence[Any], complain: Callable[[str], None]

@@ -1,8 +1,9 @@
 """What `wrap` returns: an instance of a subclass of the module's own class, with the same name and `__dict__`."""
 
+import contextlib
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -29,6 +30,19 @@ def stand_in_for(module: nn.Module, session: Session) -> Any:
 def plain_of(net: nn.Module) -> Any:
     """The same module without compression, on the same `__dict__`."""
     return _sharing(net, vars(type(net)).get("_comet_base", type(net)))
+
+
+@contextlib.contextmanager
+def made_plain(net: nn.Module) -> Iterator[None]:
+    """Inside, no part of `net` is wrapped. Dynamo then sees through all of it."""
+    classes = {part: type(part) for part in net.modules() if "_comet_base" in vars(type(part))}
+    try:
+        for part, cls in classes.items():
+            object.__setattr__(part, "__class__", vars(cls)["_comet_base"])
+        yield
+    finally:
+        for part, cls in classes.items():
+            object.__setattr__(part, "__class__", cls)
 
 
 def restored(make: Callable[..., nn.Module], arguments: tuple[Any, ...], stored: dict[str, Any]) -> nn.Module:

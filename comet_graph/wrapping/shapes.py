@@ -1,0 +1,81 @@
+"""Captures and plans a whole call of a module on fake tensors, so that its size doesn't matter."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_map_only
+
+from comet_graph.errors import CometError, root_cause
+from comet_graph.ir.plan import Plan
+from comet_graph.settings import Settings
+from comet_graph.wrapping import capture
+from comet_graph.wrapping.examples import leaving_no_trace
+from comet_graph.wrapping.outputs import Keys
+from comet_graph.wrapping.planner import Scopes, plan_graph
+from comet_graph.wrapping.stand_in import made_plain
+
+
+class PlannedGraph(NamedTuple):
+    module: fx.GraphModule
+    arguments: Sequence[Any]  # with fake tensors
+    plan: Plan
+
+
+class _Planning:
+    def __init__(self, module: nn.Module, settings: Settings) -> None:
+        self.module, self.settings = module, settings
+        self.scopes = Scopes()
+        self.graphs: list[PlannedGraph] = []
+
+    def run_graph(self, graph: capture.Graph, arguments: Sequence[Any]) -> Any:
+        with torch._subclasses.fake_tensor.unset_fake_temporarily():
+            scope = self.scopes.of(graph, self.module, arguments)
+            plan = plan_graph(graph, self.module, scope, arguments, self.settings)
+        self.graphs.append(PlannedGraph(graph.module, arguments, plan))
+        return graph.module(*arguments)
+
+    def note_uncaptured(self, reason: str) -> None:
+        pass
+
+
+def plan_from_shapes(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Settings, outputs: Keys | None = None
+) -> list[PlannedGraph]:
+    """Each graph that a training call runs, in order. The tensors may be anywhere, the meta device included."""
+    planning = _Planning(module, settings)
+    try:
+        with as_fakes(module, (args, kwargs)) as (args, kwargs), capture.capturing(planning, floats_vary=False):
+            capture.new_entry()(module, type(module).__call__, outputs, args, kwargs)
+    except CometError:
+        raise
+    except Exception as error:
+        raise CometError(
+            f"{type(module).__name__} can't be run on shapes alone ({root_cause(error)}). If its code depends on the "
+            "contents of tensors, estimate the submodules around that part."
+        ) from error
+    return planning.graphs
+
+
+@contextlib.contextmanager
+def as_fakes(module: nn.Module, inputs: Any) -> Iterator[Any]:
+    """Inside, the module is plain and trains, and its tensors and the yielded inputs are fake ones on the CPU."""
+    mode, made = FakeTensorMode(allow_non_fake_inputs=True), {}
+
+    def fake(x: Tensor) -> Tensor:
+        if id(x) not in made:
+            twin = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu")
+            is_weight = isinstance(x, nn.Parameter)
+            made[id(x)] = x, nn.Parameter(twin, x.requires_grad) if is_weight else twin.requires_grad_(x.requires_grad)
+        return made[id(x)][1]
+
+    with leaving_no_trace(module), made_plain(module), mode, torch.enable_grad():
+        for part in module.modules():
+            for table in (part._parameters, part._buffers, vars(part)):
+                table.update({name: fake(x) for name, x in table.items() if isinstance(x, Tensor)})
+        if not module.training:
+            module.train()
+        yield tree_map_only(Tensor, fake, inputs)
