@@ -1,7 +1,6 @@
 """Runs one batch exactly, with every edge compressed, and with one edge at a time, and compares the gradients."""
 
 import math
-import sys
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -120,8 +119,8 @@ def measure(net: Network, images: Tensor, labels: Tensor) -> dict[str, Any]:
     manager.inspector = lambda code, part, value: inspector.inspect(code, part, value, len(images))
     together = errors_from(manager.bounds)
     manager.inspector = manager.observer = None
-    manager.noise.pending, manager.noise.next_step = 0, sys.maxsize  # probing the other passes would only cost time
-    probed = findings[0].predicted_errors(manager.bounds)
+    manager.noise.stop()  # probing the other passes would only cost time
+    probed = findings[0].predicted_errors()
 
     results = {
         layer.weight: {

@@ -67,6 +67,7 @@ class _Watcher:
         if not value.numel():
             return
         check = self.edges.setdefault(code.name, EdgeCheck(code.name))
+        value = code.turned(part, value)
         grid, packed = code.grid(part, value), code.chunks.items[part]
         decoded = codec.decode(packed)
         step_size, origin = (_broadcast(each, value) for each in (grid.step, grid.origin))
@@ -83,7 +84,7 @@ class _Watcher:
         check.share_of_bound = max(check.share_of_bound, float((error / bound).masked_fill_(same, 0).max()))
 
     def observe(self, found: Findings) -> None:
-        for name, error in found.predicted_errors(self.manager.bounds).items():
+        for name, error in found.predicted_errors().items():
             self.predicted[name] += error
 
 

@@ -114,7 +114,7 @@ def _memory(
 def _stop_probing(module: nn.Module) -> None:
     """A probe would move the bounds between one trial and the next."""
     if isinstance(module, Network):
-        manager_of(module).noise.next_step = 2**62
+        manager_of(module).noise.stop()
 
 
 def _time(

@@ -21,6 +21,7 @@ class EdgeReport:
     predicted_noise: float | None  # the largest noise share among the weights that the edge affects
     coder: str | None
     history: Sequence[Moment]
+    measured_noise: float | None = None  # the same share as the last probe measured it
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,9 @@ class Report:
         return len(self.edges)
 
     def __str__(self) -> str:
-        rows = [("edge", "action", "bound", "bytes", "ratio", "noise", "coder", "bound history")]
+        rows: list[tuple[str, ...]] = [
+            ("edge", "action", "bound", "bytes", "ratio", "noise", "measured", "coder", "bound history")
+        ]
         rows += [_cells(edge) for edge in self.edges]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
@@ -50,7 +53,7 @@ class Report:
         return "\n".join([*lines, *(f"  {printable(reason)}" for reason in self.uncaptured)])
 
 
-def _cells(edge: EdgeReport) -> tuple[str, str, str, str, str, str, str, str]:
+def _cells(edge: EdgeReport) -> tuple[str, ...]:
     unit = "" if edge.relative_to == "absolute" else f" {edge.relative_to}"
     return (
         printable(edge.name),
@@ -59,6 +62,7 @@ def _cells(edge: EdgeReport) -> tuple[str, str, str, str, str, str, str, str]:
         format_size(edge.bytes),
         "" if edge.ratio is None else f"{edge.ratio:.1f}x",
         "" if edge.predicted_noise is None else f"{edge.predicted_noise:.2g}",
+        "" if edge.measured_noise is None else f"{edge.measured_noise:.2g}",
         edge.coder or "",
         " ".join(f"{moment.bound:.2g}" for moment in edge.history[-5:]),
     )
@@ -83,7 +87,7 @@ def report_of(parts: Mapping[str, Part]) -> Report:
 
 
 def _edges_of(manager: Manager) -> list[EdgeReport]:
-    predicted = manager.noise.predicted(manager.bounds)
+    predicted, measured = manager.noise.predicted(manager.bounds), manager.noise.measured()
     edges = []
     for name, (raw, stored) in manager.usage.items():
         edge, bound = manager.edges.get(name), manager.bounds.get(name)
@@ -98,7 +102,18 @@ def _edges_of(manager: Manager) -> list[EdgeReport]:
         history = tuple(manager.history.get(name, ()))
         ratio = raw / max(stored, 1)
         edges.append(
-            EdgeReport(name, "compress", bound.value, scale, stored, ratio, predicted.get(name), bound.coder, history)
+            EdgeReport(
+                name,
+                "compress",
+                bound.value,
+                scale,
+                stored,
+                ratio,
+                predicted.get(name),
+                bound.coder,
+                history,
+                measured.get(name),
+            )
         )
     edges += [
         EdgeReport(name, "pack", None, None, count, None, None, None, ()) for name, count in manager.mask_bytes.items()

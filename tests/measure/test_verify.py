@@ -56,7 +56,8 @@ def test_catches_a_codec_that_breaks_its_bound(cli, monkeypatch):
         codec, "encode", lambda x, grid, *rest: encode(x, dataclasses.replace(grid, step=grid.step * 1.1), *rest)
     )
     results = json.loads(cli("verify", folder(policy="fixed"), "--json", code=1))
-    assert not any(edge["passed"] for edge in results["edges"])
+    # A norm's input goes through the fused encoder instead.
+    assert {edge["passed"] for edge in results["edges"] if edge["relative_to"] == "rms"} == {False}
 
 
 def test_catches_a_wrong_backward(cli, monkeypatch):

@@ -9,8 +9,8 @@ import torch
 from region_cases import Twin, distance, gradients, loss_of, resnet, squeeze_excite, vgg
 
 import comet_graph
+from comet_graph.runtime.bounds.allocation import allocate
 from comet_graph.runtime.bounds.findings import Term
-from comet_graph.runtime.bounds.noise import allocate
 from comet_graph.runtime.bounds.probe import Probe
 from comet_graph.runtime.bounds.state import LOOSEST, TIGHTEST, Bound
 from comet_graph.runtime.network import manager_of
@@ -125,7 +125,7 @@ def test_probes_become_rare(tmp_path, monkeypatch):
     monkeypatch.setattr(Probe, "findings", lambda probe: probed.append(manager_of(net).steps) or findings(probe))
     for seed in range(40):
         class_gradients(net, twin, seed, size=2)
-    assert probed == [0, 1, 2, 3, 4, 16, 17, 32, 33]
+    assert probed == [0, 1, 2, 3, 4, 16, 17, 18, 32, 33, 34]
 
 
 def comet_share(net, twin, optimizer, momentum, scale=1.0, parts=1):

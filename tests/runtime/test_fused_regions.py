@@ -18,8 +18,7 @@ TILES = {"whole": 1, "sliced": 3, "tiled": 12}  # for the largest value of a bat
 
 
 def settled(net):
-    noise = manager_of(net).noise
-    noise.pending, noise.next_step = 0, 10**9
+    manager_of(net).noise.stop()
     return net
 
 
@@ -87,6 +86,7 @@ def test_random_graphs_match_plain_pytorch(tmp_path, tiles, seed):
 def test_a_settled_step_gives_the_gradients_of_a_probed_one(tmp_path, tiles, fused_calls, autocast):
     twin = resnet()
     net, x = twin.rewrite(tmp_path), twin.batch(size=3)
+    gradients(net, x)  # the first step of all takes its scales from its own tiles
     other = settled(copy.deepcopy(net))
     with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
         wanted = gradients(net, x)

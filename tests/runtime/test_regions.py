@@ -44,7 +44,7 @@ def test_random_graphs_match_plain_pytorch(tmp_path, seed):
     wanted = all_gradients(plain)
     fine = {"policy": "noise", "error_bounds": {"*": 1e-4}}
     # The default gets one draw of noise on tiny tensors, before any bound has adapted.
-    for options, tolerance in (({"policy": "lossless"}, 1e-3), (fine, 3e-3), ({}, 0.5)):
+    for options, tolerance in (({"policy": "lossless"}, 1e-3), (fine, 3e-3), ({}, 0.3)):
         net = twin.rewrite(tmp_path, **options).train(training)
         for name in frozen:
             net.get_parameter(name).requires_grad_(False)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from comet_graph.runtime.bounds.findings import Findings, Layer
-from comet_graph.runtime.bounds.probe import sample
+from comet_graph.runtime.bounds.sampling import sample
 from comet_graph.runtime.bounds.state import LOOSEST, TIGHTEST, Bound
 from comet_graph.runtime.spec import Edge, Policy
 

@@ -47,23 +47,29 @@ class Findings:
     rms: dict[str, float] = field(default_factory=dict)  # by edge
     smooth: set[str] = field(default_factory=set)  # edges that a smooth kernel reads
     layers: list[Layer] = field(default_factory=list)
+    bounds: dict[str, Bound] = field(default_factory=dict)  # that the codes were written with
+    # Against values that were kept exactly: squared, at those bounds.
+    measured: dict[Term, float] = field(default_factory=lambda: defaultdict(float))
+    # By weight: how many times its error counts, where some input channels get more than their share of it.
+    emphasis: dict[str, float] = field(default_factory=dict)
+    data: float = 0.0  # equal for equal batches, or 0 if unknown
 
     @property
     def finite(self) -> bool:
         """False after an overflowed step."""
-        numbers = [*self.errors.values(), *(layer.largest_grad for layer in self.layers)]
+        numbers = [*self.errors.values(), *self.measured.values(), *(layer.largest_grad for layer in self.layers)]
         return all(map(math.isfinite, numbers)) and all(np.isfinite(x).all() for x in self.samples.values())
 
     def energy(self, weight: str, samples: np.ndarray) -> float:
         """The squared norm of a whole gradient, from sampled elements."""
         return float(np.square(samples, dtype=np.float64).mean()) * self.sizes[weight] if samples.size else 0.0
 
-    def predicted_errors(self, bounds: Mapping[str, Bound]) -> dict[str, float]:
+    def predicted_errors(self) -> dict[str, float]:
         """The squared error of each weight's gradient from the edges that it reads, and from the next BatchNorm.
 
         The entry for UPSTREAM is the relative error that all kernels together pass on to the layers before them.
         """
         totals: dict[str, float] = defaultdict(float)
         for term, error in self.errors.items():
-            totals[term.weight] += error * term.bound(bounds) ** 2
+            totals[term.weight] += error * term.bound(self.bounds) ** 2
         return dict(totals)

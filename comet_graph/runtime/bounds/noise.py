@@ -1,154 +1,210 @@
-"""Policy `noise`: the loosest bounds that keep each gradient's error at a share of its variance between batches."""
+"""Policy `noise`: when to probe, and each gradient's error as a share of its variance between batches."""
 
-import base64
-from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import replace
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
+from comet_graph.runtime.bounds.audit import WELL_OVER, Audit, Reading
 from comet_graph.runtime.bounds.findings import UPSTREAM, Findings, Term
-from comet_graph.runtime.bounds.state import LOOSEST, LOOSEST_BELOW, TIGHTEST, Bound
+from comet_graph.runtime.bounds.state import TIGHTEST, Bound
+from comet_graph.runtime.bounds.step_watch import Ending
+from comet_graph.runtime.bounds.variance import Pair, StepSum, pairs_by_weight
 
-_FIRST_PAIRS = 4  # consecutive pairs of steps that are probed at the start
-_FIRST_GAP, _LONGEST_GAP = 16, 256  # after that, one pair at steps 16, 32, ... and then every 256
-_MOST_RETRIES = 4  # for a pair of similar batch sizes
-_UPSTREAM_PART = 1 / 3  # of the share, for the error that norms and smooth kernels pass upstream, all together
-_HOPELESS_PART = 0.1
-_SWAMPED = 30  # a variance that is mostly compression noise is taken to be this much smaller than it looks
-# A repeated batch shows no variance; the gradient's own size then stands in for it.
-_LEAST_VARIANCE = 0.25
-_ZERO_GRADIENT = 3e-7  # of all variance: the floor for gradients that are always zero
+_FIRST_ROUND, _LATER_ROUND, _LONGEST_ROUND = 5, 3, 8  # steps in a row that are probed
+_FIRST_GAP, _LONGEST_GAP = 16, 256  # later rounds begin at steps 16, 32, ... and then every 256
+_MOST_PASSES = 12  # a longer accumulation is taken in pieces, which have the same share
+_FEWEST_SINGLES = 3  # enough to notice two kinds of pass that take turns
 
 
 class NoiseEstimate:
-    """Turns probes of consecutive steps into each term's noise share per squared bound."""
+    """Probes come in rounds of a few steps. A step is all the backward passes that the optimizer applies together."""
 
-    def __init__(self) -> None:
-        self.pending = _FIRST_PAIRS
-        self.pairs = 0
-        self.retries = 0
-        self.next_step = _FIRST_GAP
-        self.previous: Findings | None = None
-        self.shares: dict[Term, float] = {}
+    def __init__(self, target: float) -> None:
+        self.target = target
+        self.pending = _FIRST_ROUND  # steps that this round still needs
+        self.next_step = _FIRST_GAP  # counted in backward passes
+        self.open: StepSum | None = None
+        self.last_ending: Ending | None = Ending.UNKNOWN
+        self.round: list[StepSum] = []
+        # A long first step mustn't keep the starting bounds, so its first passes stand in for steps.
+        self.singles: list[StepSum] | None = []
+        self.earlier: dict[Term, float] = {}  # the shares before this round
+        self.shares: dict[Term, float] = {}  # predicted, per squared bound
+        self.emphasis: dict[str, float] = {}  # by weight
+        self.elements: dict[str, int] = {}  # by edge
+        self.smooth: set[str] = set()
+        self.audit = Audit(target)
 
-    def wants_probe(self, step: int) -> bool:
-        return self.pending > 0 or step >= self.next_step
+    def is_near(self, passes: int) -> bool:
+        """Whether steps must be told apart: in a round, and from the pass before it."""
+        return self.pending > 0 or passes + 1 >= self.next_step
 
     def start_over(self) -> None:
         """New edges get as many probes as the first ones did."""
-        self.pending = _FIRST_PAIRS
+        self.pending = _FIRST_ROUND
+        del self.round[:-1]
 
-    def add(self, step: int, found: Findings, bounds: Mapping[str, Bound]) -> bool:
-        """Whether the estimate changed."""
-        if step >= self.next_step:
-            self.pending = max(self.pending, 1)
-            self.next_step = step + min(step, _LONGEST_GAP)
-        previous, self.previous = self.previous, found if found.finite else None
-        if previous is None or self.previous is None:
+    def stop(self) -> None:
+        self.pending, self.next_step, self.open = 0, 2**62, None
+
+    def add(self, found: Findings) -> bool:
+        """Takes one backward pass. Returns whether the shares have changed."""
+        if not found.finite:  # the loss scale is about to change, so no earlier step compares with a later one
+            self.pending = max(self.pending, 2)
+            self.open, self.round, self.earlier, self.singles = None, [], dict(self.shares), self.singles and []
             return False
-        similar = 0.75 <= found.batch / max(previous.batch, 1) <= 4 / 3
-        if not similar and self.retries < _MOST_RETRIES:
-            self.retries += 1
+        self.elements |= found.elements
+        self.smooth |= found.smooth
+        self.open = self.open or StepSum()
+        self.open.add(found)
+        if self.singles is None or len(self.singles) == _FIRST_ROUND:
             return False
-        self.pairs += 1
-        weight = max(1 / self.pairs, 0.5 if self.pairs > _FIRST_PAIRS else 0.0)
-        fresh = _shares(previous, found, found.predicted_errors(bounds))
-        self.shares |= {term: new * weight + self.shares.get(term, new) * (1 - weight) for term, new in fresh.items()}
-        self.pending, self.retries = self.pending - 1, 0
-        if not self.pending:
-            self.previous = None
+        self.singles.append(StepSum())
+        self.singles[-1].add(found)
+        if self.open.passes < _FEWEST_SINGLES:
+            return False
+        self._estimate(self.singles, pairs_by_weight(self.singles))
         return True
+
+    def has_question(self, passes: int) -> bool:
+        """Whether it matters how the last pass's step has ended."""
+        return self.open is not None if self.pending else passes >= self.next_step
+
+    def turn(self, passes: int, ending: Ending | None) -> bool:
+        """Call between backward passes, with None while a step goes on. Returns whether the shares have changed."""
+        if self.open is None:
+            if ending is not None or passes >= self.next_step + _MOST_PASSES:
+                self.pending, self.last_ending = _LATER_ROUND, ending or Ending.UNKNOWN
+            return False
+        if ending is None and self.open.passes < _MOST_PASSES:
+            return False
+        step, before, self.open, self.last_ending = self.open, self.last_ending, None, ending
+        # While the weights train, a gradient that is thrown away says nothing: a GAN's critic gets one on every turn.
+        is_discarded = before is Ending.APPLIED and ending is Ending.CLEARED
+        if is_discarded or (before is None and step.passes < _MOST_PASSES):  # or it is the rest of a long step
+            return False
+        self.round.append(step)
+        self.pending = min(self.pending, 2 if step.passes >= _MOST_PASSES else self.pending) - 1
+        if has_pairs := len(self.round) > 1:
+            pairs, self.singles = pairs_by_weight(self.round), None
+            self._estimate(self.round, pairs)
+            self._check(step, pairs)
+        appearances = Counter(name for each in self.round for name in each.samples)
+        is_unsure = 1 in appearances.values() or self.audit.suspects
+        if not self.pending and is_unsure and len(self.round) < _LONGEST_ROUND:
+            self.pending = 1
+        if not self.pending:
+            self._end_round(passes)
+        return has_pairs
+
+    def _end_round(self, passes: int) -> None:
+        lengths = [step.passes for step in self.round]
+        begun = passes - sum(lengths)
+        gap = min(max(begun, _FIRST_GAP * max(lengths)), _LONGEST_GAP * max(lengths))
+        self.next_step = max(begun + gap, passes + 1)
+        self.round, self.earlier = [], dict(self.shares)
+
+    def _estimate(self, steps: Sequence[StepSum], pairs: Mapping[str, Sequence[Pair]]) -> None:
+        for term in dict.fromkeys(term for step in steps for term in step.errors):
+            if term.weight == UPSTREAM:
+                shares = [step.errors[term] for step in steps if term in step.errors]
+            else:
+                shares = [_share(term, pair) for pair in pairs.get(term.weight, ())]
+            if positive := [share for share in shares if share > 0]:
+                # One pair of batches that happen to agree would dominate a plain mean.
+                fresh = statistics.geometric_mean(positive) * len(positive) / len(shares)
+                # Too much noise is put right at once, and too little by halves.
+                self.shares[term] = max(fresh, (fresh + self.earlier.get(term, fresh)) / 2)
+        for name in dict.fromkeys(name for step in steps for name in step.emphasis):
+            self.emphasis[name] = statistics.median_low(step.emphasis[name] for step in steps if name in step.emphasis)
+
+    def _check(self, step: StepSum, pairs: Mapping[str, Sequence[Pair]]) -> None:
+        variances = {UPSTREAM: 1.0}
+        for name, own in pairs.items():
+            near = [pair for pair in own if step is pair.second] or own
+            variances[name] = statistics.fmean(pair.variance for pair in near)
+        readings = {
+            term: Reading(error / variances[term.weight], step.bounds[term.edge])
+            for term, error in step.measured.items()
+            if term.weight in variances
+        }
+        self.audit.add(readings, {name: step.noise.get(name, 0.0) / variance for name, variance in variances.items()})
+
+    def weighted_shares(self) -> dict[Term, float]:
+        """What the bounds are chosen by."""
+        shares = self.audit.corrected(self.shares)
+        return {term: share * self.emphasis.get(term.weight, 1.0) for term, share in shares.items()}
+
+    def hopeless(self) -> set[str]:
+        """Edges that no bound brings near the target. Predictions count only when their round is complete."""
+        shares = {} if self.pending else self.audit.corrected(self.shares)
+        beyond_reach = {term.edge for term, share in shares.items() if share * TIGHTEST**2 > WELL_OVER * self.target}
+        return beyond_reach | self.audit.hopeless()
+
+    def forget(self, edge: str) -> None:
+        self.audit.forget(edge)
+        for table in (self.shares, self.earlier, *(x for step in self.round for x in (step.errors, step.measured))):
+            for term in [term for term in table if term.edge == edge]:
+                del table[term]
 
     def predicted(self, bounds: Mapping[str, Bound]) -> dict[str, float]:
         """By edge, the largest noise share among the weights that it affects."""
-        loads: dict[str, float] = defaultdict(float)
-        shares = {term: share for term, share in self.shares.items() if term.edge in bounds}
-        for term, share in shares.items():
-            loads[term.weight] += share * term.bound(bounds) ** 2
-        upstream = loads.pop(UPSTREAM, 0.0)
-        worst: dict[str, float] = defaultdict(float)
-        for term in shares:
-            worst[term.edge] = max(worst[term.edge], loads.get(term.weight, 0.0) + upstream)
-        return dict(worst)
+        shares = self.audit.corrected(self.shares)
+        return _worst_by_edge({term: x * term.bound(bounds) ** 2 for term, x in shares.items() if term.edge in bounds})
+
+    def measured(self) -> dict[str, float]:
+        """The same as the last probe measured it, at the bounds of that step."""
+        return _worst_by_edge({term: reading.share for term, reading in self.audit.latest.items()})
 
     def state(self) -> dict[str, Any]:
-        state: dict[str, Any] = {key: getattr(self, key) for key in ("pending", "pairs", "retries", "next_step")}
-        state["shares"] = [[*term, share] for term, share in self.shares.items()]
-        if (found := self.previous) is not None:
-            state["previous"] = {
-                "batch": found.batch,
-                "errors": [[*term, error] for term, error in found.errors.items()],
-                "samples": {k: base64.b64encode(x.astype("<f4").tobytes()).decode() for k, x in found.samples.items()},
-            }
-        return state
+        return {
+            "pending": self.pending,
+            "next_step": self.next_step,
+            "last_ending": self.last_ending and self.last_ending.name,
+            "shares": [[*term, share] for term, share in self.shares.items()],
+            "earlier": [[*term, share] for term, share in self.earlier.items()],
+            "emphasis": dict(self.emphasis),
+            "elements": dict(self.elements),
+            "smooth": sorted(self.smooth),
+            "audit": self.audit.state(),
+            "round": [step.state() for step in self.round],
+            "open": self.open and self.open.state(),
+        }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self.pending, self.pairs, self.retries = state["pending"], state["pairs"], state["retries"]
-        self.next_step = state["next_step"]
-        self.shares = {Term(*term): share for *term, share in state["shares"]}
-        self.previous = None
-        if saved := state.get("previous"):
-            errors = {Term(*term): error for *term, error in saved["errors"]}
-            samples = {name: np.frombuffer(base64.b64decode(text), "<f4") for name, text in saved["samples"].items()}
-            self.previous = Findings(saved["batch"], errors, samples)
+        self.pending, self.next_step = state["pending"], state["next_step"]
+        self.last_ending = state["last_ending"] and Ending[state["last_ending"]]
+        self.shares, self.earlier = ({Term(*row[:3]): row[3] for row in state[key]} for key in ("shares", "earlier"))
+        self.emphasis, self.elements = dict(state["emphasis"]), dict(state["elements"])
+        self.smooth = set(state["smooth"])
+        self.audit.restore(state["audit"])
+        self.round = [StepSum.restored(step) for step in state["round"]]
+        self.open = state["open"] and StepSum.restored(state["open"])
+        self.singles = None if self.shares else [StepSum.restored(x) for x in (*state["round"], state["open"]) if x]
 
 
-def _shares(first: Findings, second: Findings, own_noise: Mapping[str, float]) -> dict[Term, float]:
-    variances = {}
-    for name, b in second.samples.items():
-        a = first.samples.get(name)
-        if a is not None and a.shape == b.shape:
-            size = (second.energy(name, a) + second.energy(name, b)) / 2
-            variances[name] = max(second.energy(name, a - b) / 2, _LEAST_VARIANCE * size)
-            if own_noise.get(name, 0.0) > variances[name] / 2:
-                variances[name] /= _SWAMPED
-    floor = _ZERO_GRADIENT * sum(variances.values())
-    variances = {name: variance + floor for name, variance in variances.items() if floor > 0} | {UPSTREAM: 1.0}
-    return {
-        term: (error + first.errors.get(term, error)) / 2 / variances[term.weight]
-        for term, error in second.errors.items()
-        if term.weight in variances
+def from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
+    """That version counted pairs of steps. A pair that it had only begun is probed again."""
+    return NoiseEstimate(0.0).state() | {
+        "pending": state["pending"] and state["pending"] + 1,
+        "next_step": state["next_step"],
+        "shares": state["shares"],
+        "earlier": state["shares"],
     }
 
 
-def allocate(
-    shares: Mapping[Term, float],
-    elements: Mapping[str, int],
-    bounds: Mapping[str, Bound],
-    free: set[str],
-    target: float,
-) -> dict[str, Bound]:
-    """New bounds for the `free` edges that take the fewest bits while every weight meets the target.
+def _share(term: Term, pair: Pair) -> float:
+    errors = [step.errors[term] for step in (pair.first, pair.second) if term in step.errors]
+    return statistics.fmean(errors or [0.0]) / pair.variance
 
-    Bits fall with the logarithm of the bound, so this is reverse water-filling, solved through its dual.
-    """
-    terms = [term for term, share in shares.items() if term.edge in free and term.edge in elements and share > 0]
-    if not terms:
-        return {}
-    weights = {name: i for i, name in enumerate(dict.fromkeys([UPSTREAM, *(term.weight for term in terms)]))}
-    sides = {side: i for i, side in enumerate(dict.fromkeys(term[1:] for term in terms))}
-    row, column = np.array([[weights[term.weight], sides[term[1:]]] for term in terms]).T
-    gain = np.array([shares[term] for term in terms])
-    size = np.array([elements[edge] / (2 if (edge, True) in sides else 1) for edge, _ in sides])
-    loosest = np.array([LOOSEST_BELOW if below else LOOSEST for _, below in sides]) ** 2
 
-    price = np.full(len(weights), size.mean() / target)
-    for _ in range(60):
-        squared = np.clip(size / np.bincount(column, gain * price[row]), TIGHTEST**2, loosest)
-        parts = gain * squared[column]
-        # What even the tightest bound can't fix, such as noise on a true gradient of zero, mustn't drag the rest down.
-        parts = np.where(squared[column] > TIGHTEST**2, parts, np.minimum(parts, _HOPELESS_PART * target))
-        load = np.bincount(row, parts, len(weights))
-        room = np.full(len(weights), target - min(load[0], _UPSTREAM_PART * target))
-        room[0] = _UPSTREAM_PART * target
-        price = np.clip(price * np.clip(load / room, 0.1, 10), 1e-30, 1e30)
-    excess = np.ones(len(sides))
-    np.maximum.at(excess, column, (load / room)[row])
-    chosen = dict(zip(sides, np.sqrt(np.maximum(squared / excess, TIGHTEST**2)).tolist(), strict=True))
-    return {
-        edge: replace(bounds[edge], value=value, below=chosen.get((edge, True), 0.0))
-        for (edge, below), value in chosen.items()
-        if not below
-    }
+def _worst_by_edge(shares: Mapping[Term, float]) -> dict[str, float]:
+    loads: dict[str, float] = defaultdict(float)
+    for term, share in shares.items():
+        loads[term.weight] += share
+    upstream = loads.pop(UPSTREAM, 0.0)
+    worst: dict[str, float] = defaultdict(float)
+    for term in shares:
+        worst[term.edge] = max(worst[term.edge], loads.get(term.weight, 0.0) + upstream)
+    return dict(worst)

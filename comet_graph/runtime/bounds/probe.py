@@ -1,32 +1,33 @@
-"""Measures, during one backward pass, how each edge's error would reach the gradients.
+"""Finds, during one backward pass, how each edge's error reaches the gradients.
 
-On a slice or two per region, the probe adds noise of the edge's bound to the decoded value, derives
-everything that follows from it again, and asks each kernel what changes. All sums stay on the device until
-the pass ends.
+On a tile or two per region, the probe changes one code, derives everything that follows from it again, and asks each
+kernel what changes. Noise of the edge's bound gives the prediction, and putting back the values that forward kept
+exactly gives the measurement. All sums stay on the device until the pass ends.
 """
 
-import functools
+import enum
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from comet_graph import codec
+from comet_graph.runtime.bounds.changed_reader import NoisyReader, RepairedReader
 from comet_graph.runtime.bounds.findings import UPSTREAM, Findings, Layer, Term
+from comet_graph.runtime.bounds.layer_error import LayerTile, emphasis
+from comet_graph.runtime.bounds.sampling import noise_like, sample
+from comet_graph.runtime.bounds.state import Bound
 from comet_graph.runtime.kernels.base import Gradients, Inputs, energy, other_than_channels, per_channel
 from comet_graph.runtime.kernels.norms import LiveNorm
 from comet_graph.runtime.kernels.weighted import Conv, Weighted
 from comet_graph.runtime.regions.runner import StepRunner
 from comet_graph.runtime.regions.slices import Part, moved
-from comet_graph.runtime.storage.sources import Coded, Normalised, NormOutput, Reader, Source
+from comet_graph.runtime.storage.sources import Coded, Kept, Normalised, Reader, Source
 
-_SAMPLED_ELEMENTS = 8192
 _SIDE_BRANCH = 16  # a gradient this many times smaller than the one it comes from is followed through its layers
-_NOISE_PERIOD = 65537  # prime, so that the pattern lines up with no dimension
 
 
 @dataclass
@@ -46,14 +47,29 @@ class StepBackward:
     output_source: Source | None
 
 
-class _StandIn(NamedTuple):
-    """One slice of a gradient's error, sized to stand for the whole batch's."""
+class _Kind(enum.Enum):
+    PREDICTED = enum.auto()  # on the close tiles, per squared bound
+    MEASURED = enum.auto()  # on the close tiles, at the present bound
+    WHOLE_BATCH = enum.auto()  # predicted for the whole batch, once by each close tile
 
-    code: Normalised
+
+class _Cause(NamedTuple):
+    """Where an error comes from, and how its square is booked."""
+
+    kind: _Kind
+    edge: str
+    scale: Any = 1.0
+    both_sides: bool = False  # it comes from every value of a split grid, about half of which lie on each side
+
+
+class _Carried(NamedTuple):
+    """An error in a part of a value's gradient, on its way to the step that made the value."""
+
+    cause: _Cause
     error: Tensor
     part: Part
-    unit: Tensor  # of its square
-    is_white: bool
+    largest: int  # with at most this many elements it is in a side branch, and goes through any step
+    to_norm: bool = False  # a larger one goes on too, as far as the next norm or layer
 
 
 def _sums() -> dict[Any, Any]:
@@ -62,51 +78,51 @@ def _sums() -> dict[Any, Any]:
 
 @dataclass
 class _Record:
-    """What one kernel showed. The `close` sums cover only the slices that were perturbed."""
+    """What one kernel showed. The `close` sums cover only the tiles that were perturbed."""
 
     grad_energy: Any = 0.0  # per channel for a BatchNorm
     close_grad_energy: Any = 0.0
     largest_grads: Any = 0.0  # each sample's largest, summed
-    close_slices: int = 0
-    errors: dict[Term, Any] = field(default_factory=_sums)  # over the close slices
-    averages: dict[Term, Any] = field(default_factory=_sums)  # estimates for the whole batch, one per close slice
-    upstream_errors: dict[tuple[str, int], Any] = field(default_factory=_sums)
+    close_tiles: int = 0
+    errors: dict[tuple[_Kind, Term], Any] = field(default_factory=_sums)
+    upstream_errors: dict[tuple[_Kind, str, int], Any] = field(default_factory=_sums)
     upstream_energy: dict[int, Any] = field(default_factory=_sums)
     input_errors: dict[str, Any] = field(default_factory=_sums)
+    channel_errors: Any = 0.0  # of a layer's weight, by input channel
+    channel_signals: Any = None
 
-    def add_white(self, weight: str, code: Coded, error: Tensor) -> None:
-        """For error from every value of a code, about half of which lie on each side of a split grid."""
-        self.averages[Term(weight, code.name)] += error / 2
-        self.averages[Term(weight, code.name, below=code.symbols is codec.Symbols.SPLIT)] += error / 2
+    def book(self, weight: str, cause: _Cause, square: Tensor) -> None:
+        sides = (False, True) if cause.both_sides else (False,)
+        for below in sides:
+            self.errors[cause.kind, Term(weight, cause.edge, below)] += square * (cause.scale / len(sides))
+
+
+def _white(code: Coded, scale: Any = 1.0) -> _Cause:
+    return _Cause(_Kind.WHOLE_BATCH, code.name, scale, code.symbols is codec.Symbols.SPLIT)
 
 
 class Probe:
-    def __init__(self, batch: int, with_layers: bool) -> None:
+    def __init__(self, batch: int, with_layers: bool, measures: bool) -> None:
         self.batch = batch
         self.with_layers = with_layers  # also collect what the paper's rule needs
+        self.measures = measures
         self.records: dict[StepRunner, _Record] = defaultdict(_Record)
         self.corrections: dict[str, tuple[Normalised, Tensor, Tensor]] = {}
         self.samples: dict[str, Any] = _sums()
         self.sizes: dict[str, int] = {}
         self.rms: dict[str, Tensor] = {}
         self.elements: dict[str, int] = {}
-        self.carried: dict[str | None, list[tuple[str, Tensor, Part, int]]] = defaultdict(list)
-        self.stand_ins: dict[str | None, list[_StandIn]] = defaultdict(list)  # by the value whose gradient they enter
+        self.bounds: dict[str, Bound] = {}
+        self.checksums: dict[bool, dict[str, Tensor]] = {True: {}, False: {}}  # by whether weights affect the value
+        self.carried: dict[str | None, list[_Carried]] = defaultdict(list)
         self.finished: list[tuple[Any, bool, _Record]] = []
 
     def see(self, seen: StepBackward, closely: bool) -> None:
         call, grad = seen.call, seen.grad
         kernel = call.kernel
         has_weights = any(need and shared for need, shared in zip(seen.needs, call.is_shared, strict=True))
-        for edge, error, part, largest in self.carried.pop(call.step.output, ()):
-            if part[:2] != seen.part[:2]:
-                continue
-            results = kernel.backward(seen.part, _on(seen.part, error, part), seen.inputs, seen.output, seen.needs)
-            for position, result in _fitted(seen, results):
-                self._follow(seen, position, edge, result, largest)
-        for stand_in in self.stand_ins.pop(call.step.output, ()):
-            if stand_in.part[:2] == seen.part[:2]:
-                self._follow_stand_in(seen, stand_in)
+        for carried in self.carried.pop(call.step.output, ()):
+            self._carry_on(seen, carried)
         if not (has_weights or kernel.smooth or isinstance(kernel, LiveNorm)) or not grad.numel():
             return
         record = self.records[call]
@@ -117,60 +133,102 @@ class Probe:
         if not closely:
             return
         record.close_grad_energy += grad_energy.sum()
-        record.close_slices += 1
+        record.close_tiles += 1
         sources = [*seen.read.values(), *filter(None, [seen.output_source])]
-        codes = dict.fromkeys(leaf for source in sources for leaf in source.leaves if isinstance(leaf, Coded))
-        for code in codes:
-            self._perturb(seen, record, code)
-        if codes and kernel.smooth:
-            for position, result in _fitted(seen, seen.results):
-                record.upstream_energy[position] += energy(result)
-        if isinstance(kernel, Weighted) and seen.needs[1] and call.step.output in self.corrections:
-            self._see_next_norm(seen, record)
-
-    def _perturb(self, seen: StepBackward, record: _Record, code: Coded) -> None:
-        call, grad, part = seen.call, seen.grad, seen.part
-        kernel, names = call.kernel, call.step.inputs
-        shifted = _ShiftedReader(seen.reader, code)
-        inputs = list(seen.inputs)
-        for position, source in seen.read.items():
-            inputs[position] = call.prepare(position, shifted.get(source, seen.parts[position]))
-        self.elements[code.name] = code.elements
-        if self.with_layers and code.name not in self.rms and not isinstance(code, Normalised):
-            self.rms[code.name] = codec.statistics(seen.reader.get(code, next(iter(code.chunks.items))))[0]
-        per_bound = code.bound.value**-2
+        codes = list(dict.fromkeys(leaf for source in sources for leaf in source.leaves if isinstance(leaf, Coded)))
+        self._note(seen, codes)
         if isinstance(kernel, Weighted | LiveNorm):
-            if seen.needs[1]:
-                error = inputs[0] - seen.inputs[0]
-                if isinstance(kernel, Weighted):
-                    found = kernel.weight_error(grad, error, inputs[1])
-                else:
-                    error = error * per_channel(kernel.sets[kernel.place(part)].inverse_std, error)
-                    found = energy(grad * error)
-                record.errors[Term(str(names[1]), code.name)] += found * per_bound
-                if self.with_layers:
-                    record.input_errors[code.name] += energy(error) * (per_bound / error.numel())
-            return
-        output = seen.output_source and shifted.get(seen.output_source, part)
-        results = kernel.backward(part, grad, inputs, output, seen.needs)
-        for (position, new), (_, old) in zip(_fitted(seen, results), _fitted(seen, seen.results), strict=True):
-            error = (new - old) / code.bound.value
-            self._follow(seen, position, code.name, error, grad.numel() // _SIDE_BRANCH)
-            if kernel.smooth and not call.is_shared[position]:
-                record.upstream_errors[code.name, position] += energy(error)
+            if codes and any(seen.needs[1:2]):
+                self._see_layer(seen, record, codes)
+            if isinstance(kernel, Weighted) and seen.needs[1] and call.step.output in self.corrections:
+                self._see_next_norm(seen, record)
+        elif codes:
+            self._see_other(seen, record, codes)
 
-    def _follow(self, seen: StepBackward, position: int, edge: str, error: Tensor, largest: int) -> None:
-        """Books the error in a weight's gradient, or carries a small gradient's error on to the step before.
+    def _note(self, seen: StepBackward, codes: Sequence[Coded]) -> None:
+        if isinstance(source := seen.read.get(0), Kept) and not seen.needs[0]:
+            self.checksums[False][source.name] = sample(seen.inputs[0]).nan_to_num(0.0, 0.0, 0.0).sum()
+        for code in codes:
+            if code.name in self.bounds:
+                continue
+            self.elements[code.name], self.bounds[code.name] = code.elements, code.bound
+            if code.spots is not None:
+                self.checksums[seen.needs[0]][code.name] = code.spots.checksum()
+            if self.with_layers and not isinstance(code, Normalised):
+                self.rms[code.name] = codec.statistics(seen.reader.get(code, next(iter(code.chunks.items))))[0]
 
-        In a squeeze-excite branch the true gradient can nearly cancel while its error doesn't, so assuming that both
-        pass through alike would miss most of the noise.
+    def _changes(self, seen: StepBackward, codes: Sequence[Coded]) -> Iterator[tuple[_Cause, Reader]]:
+        for code in codes:
+            yield _Cause(_Kind.PREDICTED, code.name, code.bound.value**-2), NoisyReader(seen.reader, code)
+            if self.measures and code.spots is not None:
+                yield _Cause(_Kind.MEASURED, code.name, code.spots.every), RepairedReader(seen.reader, code)
+
+    def _see_layer(self, seen: StepBackward, record: _Record, codes: Sequence[Coded]) -> None:
+        """A layer or a norm, whose weight's gradient is linear in its input."""
+        call, grad, part = seen.call, seen.grad, seen.part
+        kernel = call.kernel
+        tile = LayerTile(kernel, part, grad, seen.inputs[1]) if isinstance(kernel, Weighted) else None
+        for cause, reader in self._changes(seen, codes):
+            error = call.prepare(0, reader.get(seen.read[0], seen.parts[0])) - seen.inputs[0]
+            reader.cache.clear()
+            is_predicted = cause.kind is _Kind.PREDICTED
+            if tile is not None:
+                found = tile.error(error)
+                record.channel_errors = record.channel_errors + (found if is_predicted else 0.0)
+            else:
+                assert isinstance(kernel, LiveNorm)
+                error = error * per_channel(kernel.sets[kernel.place(part)].inverse_std, error)
+                found = energy(grad * error if is_predicted else (grad * error).sum(other_than_channels(grad)))
+            record.book(str(call.step.inputs[1]), cause, found.sum())
+            if self.with_layers:
+                record.input_errors[cause.edge] += energy(error) * (cause.scale / error.numel())
+        if tile is not None and seen.results[1] is not None and (signals := tile.signal(seen.results[1])) is not None:
+            record.channel_signals = signals if record.channel_signals is None else record.channel_signals + signals
+
+    def _see_other(self, seen: StepBackward, record: _Record, codes: Sequence[Coded]) -> None:
+        """Any other kernel runs its backward again."""
+        call, grad, part = seen.call, seen.grad, seen.part
+        kernel, before = call.kernel, _fitted(seen, seen.results)
+        for position, result in before.items() if kernel.smooth else ():
+            record.upstream_energy[position] += energy(result)
+        for cause, reader in self._changes(seen, codes):
+            inputs = list(seen.inputs)
+            for position, source in seen.read.items():
+                inputs[position] = call.prepare(position, reader.get(source, seen.parts[position]))
+            output = seen.output_source and reader.get(seen.output_source, part)
+            reader.cache.clear()
+            after = _fitted(seen, kernel.backward(part, grad, inputs, output, seen.needs))
+            del inputs, output
+            for position, old in before.items():
+                error = (after.pop(position) - old).mul_(cause.scale**0.5)  # or it could underflow in float16
+                carried = _Carried(cause._replace(scale=1.0), error, part, grad.numel() // _SIDE_BRANCH)
+                self._follow(seen, position, carried)
+                if kernel.smooth and not call.is_shared[position]:
+                    record.upstream_errors[cause.kind, cause.edge, position] += energy(error)
+                del error, carried
+
+    def _follow(self, seen: StepBackward, position: int, carried: _Carried) -> None:
+        """Books the error in a weight's gradient, or hands it to the step before.
+
+        In a squeeze-excite branch, or at a norm before a grouped convolution, the true gradient can nearly cancel
+        while its error doesn't. Assuming that both pass through alike would miss most of the noise.
         """
         call = seen.call
         name = call.step.inputs[position]
         if call.is_shared[position]:
-            self.records[call].errors[Term(str(name), edge)] += energy(error)
-        elif error.numel() <= largest:
-            self.carried[name].append((edge, error, seen.parts[position], largest))
+            self.records[call].book(str(name), carried.cause, energy(carried.error))
+        elif carried.error.numel() <= carried.largest or (carried.to_norm and not isinstance(call.kernel, LiveNorm)):
+            self.carried[name].append(carried._replace(part=seen.parts[position]))
+
+    def _carry_on(self, seen: StepBackward, carried: _Carried) -> None:
+        kernel, held, error = seen.call.kernel, carried.part, carried.error
+        if held[:2] != seen.part[:2] or (error.numel() > carried.largest and isinstance(kernel, Weighted)):
+            return
+        if held.axis is not None:  # without its halo
+            error = moved(error, held.axis, held.span, seen.part.span)
+        results = kernel.backward(seen.part, error, seen.inputs, seen.output, seen.needs)
+        for position, result in _fitted(seen, results).items():
+            self._follow(seen, position, carried._replace(error=result))
 
     def see_correction(self, call: StepRunner, source: Source, corrections: Sequence[tuple[Tensor, Tensor]]) -> None:
         """Notes how a BatchNorm's error enters the gradient of its input, for the layer that made that input."""
@@ -180,13 +238,14 @@ class Probe:
             along = source.norm.pooled(
                 self.records[call].grad_energy * (norm.gain * norm.inverse_std * units).square() / 3
             )
-            white = sum((scale * unit).square() for (scale, _), unit in zip(corrections, source.units, strict=True))
-            white = white * (norm.count / 3)
+            slopes = [scale * unit for (scale, _), unit in zip(corrections, source.units, strict=True)]
+            white = energy(torch.stack(slopes), [0]) * (norm.count / 3)
             self.corrections[source.name] = (source, along, white)
             record = self.records[call]
-            to_relative = record.close_slices / (record.grad_energy * norm.gain.square()).sum().clamp(min=1e-37)
-            record.add_white(UPSTREAM, source, white.sum() * to_relative)
-            record.averages[Term(UPSTREAM, source.name)] += along.sum() / norm.count * to_relative
+            to_relative = record.close_tiles / (record.grad_energy * norm.gain.square()).sum().clamp(min=1e-37)
+            record.book(UPSTREAM, _white(source), white.sum() * to_relative)
+            record.book(UPSTREAM, _Cause(_Kind.WHOLE_BATCH, source.name), along.sum() / norm.count * to_relative)
+            self.elements[source.name], self.bounds[source.name] = source.elements, source.bound
 
     def _see_next_norm(self, seen: StepBackward, record: _Record) -> None:
         call, part, inputs = seen.call, seen.part, seen.inputs
@@ -198,43 +257,26 @@ class Probe:
         # The weight's gradient for this stand-in is the covariance of x̂ and the input, weighted per channel.
         # Unit size keeps it inside float16's range.
         size = along.max().clamp(min=1e-30)
-        y *= per_channel(code.norm.sets[code.norm.place(part)].inverse_std * (along / size).sqrt(), y) * (
-            y.shape[1] / y.numel()
-        )
+        inverse_std = code.norm.sets[code.norm.place(part)].inverse_std
+        y *= per_channel(inverse_std * (along / size).sqrt(), y) * (y.shape[1] / y.numel())
         source = seen.read.get(0)
         after_norm = source is not None and any(isinstance(leaf, Normalised) for leaf in source.leaves)
         grouped = isinstance(kernel, Conv) and kernel.groups > 1 and after_norm and seen.needs[0]
         dx, covariance = kernel.backward(part, y.to(inputs[0].dtype), inputs[:2], None, [grouped, True])[:2]
         assert covariance is not None
-        record.averages[Term(weight, code.name)] += energy(covariance) * size
-        record.add_white(weight, code, white.sum() * energy(inputs[0]) * (kernel.fan_in(inputs[1]) / inputs[0].numel()))
-        if grouped:
+        along_cause = _Cause(_Kind.WHOLE_BATCH, code.name, size)
+        record.book(weight, along_cause, energy(covariance))
+        record.book(weight, _white(code, kernel.fan_in(inputs[1]) / inputs[0].numel()), white.sum() * energy(inputs[0]))
+        if grouped:  # the later norm undoes each group's scale, so the earlier γ's true gradient nearly cancels
             loudest = white.max().clamp(min=1e-30)
-            y = _noise_like(y).mul_(per_channel((white / loudest).sqrt(), y))
+            y = noise_like(y).mul_(per_channel((white / loudest).sqrt(), y))
             noise = kernel.backward(part, y.to(inputs[0].dtype), inputs[:2], None, [True, False])[0]
             assert dx is not None and noise is not None
-            self.stand_ins[call.step.inputs[0]] += [
-                _StandIn(code, dx, seen.parts[0], size, is_white=False),
-                _StandIn(code, noise, seen.parts[0], loudest * (3 * y.shape[1] / y.numel()), is_white=True),
+            white_cause = _white(code, loudest * (3 * y.shape[1] / y.numel()))
+            self.carried[call.step.inputs[0]] += [
+                _Carried(cause, error, seen.parts[0], error.numel() // _SIDE_BRANCH, to_norm=True)
+                for cause, error in ((along_cause, dx), (white_cause, noise))
             ]
-
-    def _follow_stand_in(self, seen: StepBackward, stand_in: _StandIn) -> None:
-        """Carries a BatchNorm's error back from a grouped convolution to the BatchNorm before it.
-
-        The later norm undoes each group's scale, so the earlier γ's true gradient nearly cancels. This error doesn't.
-        """
-        call, (code, error, part, unit, is_white) = seen.call, stand_in
-        if isinstance(call.kernel, Weighted):
-            return
-        results = call.kernel.backward(seen.part, _on(seen.part, error, part), seen.inputs, seen.output, seen.needs)
-        for position, result in _fitted(seen, results):
-            name = str(call.step.inputs[position])
-            if not isinstance(call.kernel, LiveNorm):
-                self.stand_ins[name].append(stand_in._replace(error=result, part=seen.parts[position]))
-            elif call.is_shared[position] and is_white:
-                self.records[call].add_white(name, code, energy(result) * unit)
-            elif call.is_shared[position]:
-                self.records[call].averages[Term(name, code.name)] += energy(result) * unit
 
     def see_weights(self, grads: Mapping[str, Tensor]) -> None:
         """Ends a region. Its calls are let go, so that what they saved is freed on time."""
@@ -246,92 +288,38 @@ class Probe:
             self.corrections.pop(call.step.output, None)
         self.records.clear()
         self.carried.clear()
-        self.stand_ins.clear()
 
     def findings(self) -> Findings:
         """Reads everything back to the host."""
-        found = Findings(self.batch, sizes=self.sizes, elements=self.elements)
+        found = Findings(self.batch, sizes=self.sizes, elements=self.elements, bounds=self.bounds)
         found.samples = {name: values.cpu().numpy() for name, values in self.samples.items()}
         found.rms = {name: float(value) for name, value in self.rms.items()}
+        found.data = sum(map(float, (self.checksums[False] or self.checksums[True]).values()))
         for step, is_weighted, record in self.finished:
             close = float(record.close_grad_energy)
             to_batch = float(record.grad_energy.sum()) / close if close else 0.0
-            for term, error in record.errors.items():
-                found.errors[term] += float(error) * to_batch
-            for term, error in record.averages.items():
-                found.errors[term] += float(error) / record.close_slices
-            for (edge, position), error in record.upstream_errors.items():
+            for (kind, term), error in record.errors.items():
+                factor = 1 / max(record.close_tiles, 1) if kind is _Kind.WHOLE_BATCH else to_batch
+                (found.measured if kind is _Kind.MEASURED else found.errors)[term] += float(error) * factor
+            for (kind, edge, position), error in record.upstream_errors.items():
                 total = float(record.upstream_energy[position])
-                found.errors[Term(UPSTREAM, edge)] += float(error) / total if total else 0.0
+                relative = float(error) / total if total else 0.0
+                (found.measured if kind is _Kind.MEASURED else found.errors)[Term(UPSTREAM, edge)] += relative
                 found.smooth.add(edge)
+            if record.channel_signals is not None:
+                by_channel = (x.cpu().double().numpy() for x in (record.channel_errors, record.channel_signals))
+                found.emphasis[step.inputs[1]] = emphasis(*by_channel)
             for edge, error in record.input_errors.items():
-                spread = 3 * float(error) / record.close_slices
+                spread = 3 * float(error) / record.close_tiles
                 largest = float(record.largest_grads) / self.batch
                 found.layers.append(Layer(step.inputs[1], edge, is_weighted, largest, spread))
         return found
 
 
-def _fitted(seen: StepBackward, results: Gradients) -> list[tuple[int, Tensor]]:
+def _fitted(seen: StepBackward, results: Gradients) -> dict[int, Tensor]:
     """The gradients that are wanted, by input."""
-    return [
-        (position, seen.call.fitted(position, seen.parts[position], result))
+    return {
+        position: seen.call.fitted(position, seen.parts[position], result)
         for position, result in enumerate(results[: len(seen.needs)])
         if result is not None and seen.needs[position]
-    ]
-
-
-def _on(wanted: Part, error: Tensor, held: Part) -> Tensor:
-    """An error in a tile's input, without its halo."""
-    return error if held.axis is None else moved(error, held.axis, held.span, wanted.span)
-
-
-class _ShiftedReader(Reader):
-    """Reads as if one code had been rounded once more."""
-
-    def __init__(self, base: Reader, code: Coded) -> None:
-        super().__init__()
-        self.base = base
-        self.code = code
-
-    def load(self, source: Source, part: Part) -> Tensor:
-        code = self.code
-        if code not in source.leaves:
-            return self.base.get(source, part)
-        if source is not code and not isinstance(source, NormOutput):
-            return source.read(self, part)
-        value = self.base.get(source, part)
-        unit = code.unit(part, value)
-        if isinstance(code, Normalised):
-            unit = per_channel(unit if source is code else unit * code.norm.sets[code.norm.place(part)].gain, value)
-        noise = _noise_like(value).mul_(unit * code.bound.value)
-        if source.rectify if isinstance(source, NormOutput) else not isinstance(code, Normalised):
-            noise = torch.ops.aten.hardshrink_backward(noise, value, 0.0)  # zeros stay exact
-        return noise.add_(value)
-
-
-def _noise_like(value: Tensor) -> Tensor:
-    """Uniform in ±1, from a fixed table, so that torch's generator is left alone."""
-    noise = torch.empty_like(value)
-    table = _noise_table(value.device).to(value.dtype)
-    flat = noise.as_strided((noise.numel(),), (1,))
-    whole = len(flat) - len(flat) % len(table)
-    flat[:whole].view(-1, len(table)).copy_(table)
-    flat[whole:] = table[: len(flat) - whole]
-    return noise
-
-
-@functools.cache
-def _noise_table(device: torch.device) -> Tensor:
-    return torch.from_numpy(np.random.default_rng(0).uniform(-1, 1, _NOISE_PERIOD).astype(np.float32)).to(device)
-
-
-def sample(tensor: Tensor) -> Tensor:
-    """The same few thousand elements of any tensor of this shape, whatever its layout."""
-    if tensor.numel() <= _SAMPLED_ELEMENTS:
-        return tensor.detach().flatten().to(torch.float32, copy=True)
-    return torch.take(tensor.detach(), _places(tensor.numel(), tensor.device)).float()
-
-
-@functools.lru_cache(maxsize=256)
-def _places(count: int, device: torch.device) -> Tensor:
-    return torch.from_numpy(np.random.default_rng(0).integers(count, size=_SAMPLED_ELEMENTS)).to(device)
+    }

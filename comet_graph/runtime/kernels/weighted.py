@@ -17,10 +17,8 @@ from comet_graph.runtime.kernels.base import (
     Kernel,
     Shape,
     channels_last,
-    energy,
     first_only,
     named,
-    other_than_channels,
     padded,
     torch_padding,
 )
@@ -37,10 +35,6 @@ class Weighted(Kernel):
 
     def reads(self, needs: Sequence[bool]) -> Sequence[int]:
         return (0, 1) if needs[1] else (1,)
-
-    def weight_error(self, grad: Tensor, error: Tensor, weight: Tensor) -> Tensor:
-        """The expected squared error of the weight's gradient, when the input is off by uncorrelated `error`."""
-        raise NotImplementedError
 
     def fan_in(self, weight: Tensor) -> float:
         """How many weights feed one output element."""
@@ -130,11 +124,6 @@ class Conv(Weighted):
             dx = F.pad(dx, [-amount for amount in self.uneven])
         return dx, dw, db
 
-    def weight_error(self, grad: Tensor, error: Tensor, weight: Tensor) -> Tensor:
-        grad_by_group = energy(grad, other_than_channels(grad)).view(self.groups, -1).sum(1)
-        error_by_group = energy(error, other_than_channels(error)).view(self.groups, -1).sum(1)
-        return (grad_by_group * error_by_group).sum() * (self.fan_in(weight) * self.groups / max(error.numel(), 1))
-
     def fan_in(self, weight: Tensor) -> float:
         if self.transposed:
             return weight[:, 0].numel() / self.groups / math.prod(self.stride)
@@ -203,9 +192,6 @@ class Linear(Weighted):
             x = x.flatten(0, -2)
             dw = x.t() @ flat if self.transposed else flat.t() @ x
         return dx, dw, flat.sum(0) if any(needs[2:]) else None
-
-    def weight_error(self, grad: Tensor, error: Tensor, weight: Tensor) -> Tensor:
-        return (energy(grad, [-1]) * energy(error, [-1])).sum()
 
     def fan_in(self, weight: Tensor) -> float:
         return weight.shape[0 if self.transposed else 1]

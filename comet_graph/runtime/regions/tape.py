@@ -58,6 +58,7 @@ class Tape:
         with _without_autocast(device):
             if any(needs):
                 self.saved.collect(region.inputs[0], tensors)
+                self.current.see_weights(tensors[len(region.inputs) :])
                 self._make_room(region)
                 outputs = _RegionNode.apply(self, run, *tensors)
                 self._settle(run, tensors, outputs)

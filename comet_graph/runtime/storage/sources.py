@@ -10,6 +10,7 @@ from torch import Tensor
 from comet_graph import codec
 from comet_graph.codec import Vector
 from comet_graph.errors import CometError
+from comet_graph.runtime.bounds.spots import Spots
 from comet_graph.runtime.bounds.state import Bound
 from comet_graph.runtime.kernels.base import per_channel
 from comet_graph.runtime.kernels.norms import LiveNorm
@@ -138,7 +139,7 @@ class Kept(Stored):
 
 
 class Coded(Stored):
-    """A compressed value, on one grid for all its channels. Zeros and signs stay exact."""
+    """A compressed value, on one grid for all its channels unless its bound has scales. Zeros and signs stay exact."""
 
     symbols = codec.Symbols.SIGNED
     decodes = 1  # how often backward typically reads it
@@ -148,6 +149,8 @@ class Coded(Stored):
         self.bound = bound
         self.seed = seed
         self.elements = 0
+        self.scales = bound.scales
+        self.spots: Spots | None = None  # on probe steps
 
     @property
     def expected_bytes(self) -> int:
@@ -157,12 +160,29 @@ class Coded(Stored):
     def allocated_bytes(self) -> int:
         return sum(packed.buffer.data.numel() for packed in self.chunks.items.values())
 
+    @property
+    def is_turned(self) -> bool:
+        return self.scales is not None and self.scales.axis == -1
+
+    def turned(self, part: Part, value: Tensor) -> Tensor:
+        """A tile as the codec takes it, with the axis of its scales as dimension 1."""
+        if self.scales is not None and not self.scales.fits(value, part.axis):
+            self.scales = None
+        return value.movedim(-1, 1) if self.is_turned else value
+
+    def turned_back(self, value: Tensor) -> Tensor:
+        return value.movedim(1, -1) if self.is_turned else value
+
     def unit(self, part: Part, value: Tensor) -> Tensor | float:
         """What the bound is a multiple of. Taken per tile and on the device, so nothing is read back."""
+        if self.scales is not None:
+            return self.scales.times(1.0, value.device)
         return codec.rms_step(value, 1.0) if self.bound.relative else 1.0
 
     def grid(self, part: Part, value: Tensor) -> codec.Grid:
         step = 2 * self.bound.value
+        if self.scales is not None:
+            return codec.Grid(self.scales.times(step, value.device), None, self.symbols, 1.0, self._seed(part))
         return codec.Grid(
             codec.rms_step(value, step) if self.bound.relative else step, None, self.symbols, 1.0, self._seed(part)
         )
@@ -172,13 +192,22 @@ class Coded(Stored):
 
     def write(self, part: Part, value: Tensor, encoder: Callable[..., codec.Packed] | None = None) -> None:
         """An `encoder` takes the place of `codec.encode`, and its arguments after the value."""
+        if self.scales is not None:
+            value = self.turned(part, value)
         how = (self.grid(part, value), self.bound.coder, (self.name, len(self.chunks.items)))
         self.chunks.items[part] = codec.encode(value, *how) if encoder is None else encoder(*how)
         self.raw_bytes += value.nbytes
         self.elements += value.numel()
 
     def read(self, reader: Reader, part: Part) -> Tensor:
-        return self.chunks.gather(part, lambda packed, _, wanted: unpacked(packed, wanted, codec.decode))
+        return self.chunks.gather(part, self._decode)
+
+    def _decode(self, packed: codec.Packed, held: Part, wanted: Part) -> Tensor:
+        if not self.is_turned:
+            return unpacked(packed, wanted, codec.decode)
+        if wanted.axis is not None:
+            wanted = wanted._replace(axis=wanted.axis % (len(packed.shape) - 1) + 1)
+        return unpacked(packed, wanted, codec.decode).movedim(1, -1)
 
 
 class Normalised(Coded):
@@ -188,7 +217,7 @@ class Normalised(Coded):
 
     def __init__(self, name: str, bound: Bound, seed: int | None, norm: LiveNorm, split: bool) -> None:
         super().__init__(name, bound, seed)
-        self.norm = norm
+        self.norm, self.scales = norm, None
         self.symbols = codec.Symbols.SPLIT if split else codec.Symbols.PLAIN
         # An absolute bound holds for the normalised value too, or narrow channels would be all noise.
         norm.grid = (2 * bound.value, bound.relative, split)
