@@ -77,10 +77,10 @@ def run(
     }
 
 
-def shuffled_batches(samples: int, epochs: int, seed: int) -> list[Tensor]:
+def shuffled_batches(samples: int, epochs: int, seed: int, batch: int = BATCH) -> list[Tensor]:
     generator = torch.Generator().manual_seed(seed)
-    whole = samples - samples % BATCH
-    return [rows for _ in range(epochs) for rows in torch.randperm(samples, generator=generator)[:whole].split(BATCH)]
+    whole = samples - samples % batch
+    return [rows for _ in range(epochs) for rows in torch.randperm(samples, generator=generator)[:whole].split(batch)]
 
 
 def rate_factor(progress: float) -> float:

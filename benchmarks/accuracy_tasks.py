@@ -1,0 +1,123 @@
+"""Does compression cost accuracy on real tasks? Paired runs of `comet_graph.wrap` beside plain PyTorch.
+
+    python benchmarks/accuracy_tasks.py lora unet resnet18 --fashion FOLDER_WITH_IDX_FILES
+    python benchmarks/accuracy_tasks.py cifar --cifar FOLDER --seeds 6 --variants plain default
+
+Runs with the same seed share their initial weights and their data order. Each finished run is added to
+OUT/data/accuracy_tasks.jsonl and never repeated, so the command can be stopped and resumed. `unet` needs nilearn.
+"""
+
+import argparse
+import functools
+import itertools
+import json
+import statistics
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import accuracy_images
+import accuracy_text
+import accuracy_volumes
+import torch
+from scipy import stats
+from torch import nn
+
+import comet_graph
+
+# The options for `wrap`. `lossless` differs from plain only in rounding, so it shows what chance alone does.
+VARIANTS: dict[str, dict[str, Any] | None] = {
+    "plain": None,
+    "default": {},
+    "min": {"memory_budget": "min"},
+    "lossless": {"policy": "lossless"},
+}
+MEASURES = {"cifar": "accuracy, %", "resnet18": "accuracy, %", "unet": "Dice, %", "lora": "perplexity"}
+Run = dict[str, Any]
+
+
+def run(task: str, variant: str, seed: int, arguments: argparse.Namespace) -> Run:
+    train = {
+        "cifar": functools.partial(accuracy_images.cifar, arguments.cifar),
+        "resnet18": functools.partial(accuracy_images.resnet18, arguments.fashion),
+        "unet": accuracy_volumes.unet,
+        "lora": accuracy_text.lora,
+    }[task]
+    options, wrapped = VARIANTS[variant], []
+
+    def prepare(module: nn.Module, example: Any, **more: Any) -> nn.Module:
+        if options is None:
+            return module
+        wrapped.append(comet_graph.wrap(module, example, **options, **more))
+        return wrapped[0]
+
+    torch.manual_seed(seed)
+    begun = time.process_time()
+    found = {key: round(value, 4) for key, value in train(prepare, seed).items()}
+    ratio = comet_graph.report(wrapped[0]).ratio if wrapped else None
+    return found | {"ratio": ratio and round(ratio, 1), "seconds": round(time.process_time() - begun)}
+
+
+def interval(changes: Sequence[float], digits: int, unit: str = "") -> str:
+    """The mean and its 95% interval, by Student's t."""
+    mean = f"{statistics.fmean(changes):+.{digits}f}{unit}"
+    if len(changes) < 2:
+        return mean
+    return f"{mean} ± {stats.t.ppf(0.975, len(changes) - 1) * stats.sem(changes):.{digits}f}{unit}"
+
+
+def table(runs: Sequence[Run]) -> str:
+    rows = [
+        ["Task", "Variant", "Measure", "By seed", "Against plain", "Loss against plain", "Codec ratio"],
+        ["---"] * 7,
+    ]
+    for task, variant in itertools.product(MEASURES, VARIANTS):
+        own, plain = (
+            {run["seed"]: run for run in runs if (run["task"], run["variant"]) == (task, name)}
+            for name in (variant, "plain")
+        )
+        if not own:
+            continue
+        pairs = [(run, plain[seed]) for seed, run in own.items() if seed in plain and variant != "plain"]
+        scores = loss = ""
+        if pairs:
+            loss = interval([a["loss"] - b["loss"] for a, b in pairs], 4)
+            scores = interval([a["score"] - b["score"] for a, b in pairs], 2)
+        if pairs and task == "lora":
+            scores = interval([100 * (a["score"] / b["score"] - 1) for a, b in pairs], 2, "%")
+        ratios = [run["ratio"] for run in own.values() if run["ratio"]]
+        ratio = f"{statistics.fmean(ratios):.1f}×" if ratios else ""
+        listed = ", ".join(f"{own[seed]['score']:.2f}" for seed in sorted(own))
+        rows.append([f"`{task}`", f"`{variant}`", MEASURES[task], listed, scores, loss, ratio])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("tasks", nargs="+", choices=MEASURES)
+    parser.add_argument("--cifar", type=Path, help="holds train/CLASS/*.jpg and test/CLASS/*.jpg")
+    parser.add_argument("--fashion", type=Path)
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=["plain", "default", "min"])
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--out", type=Path, default=Path("build/accuracy"))
+    arguments = parser.parse_args()
+    for task, folder in (("cifar", "cifar"), ("resnet18", "fashion")):
+        if task in arguments.tasks and getattr(arguments, folder) is None:
+            parser.error(f"{task} needs --{folder}")
+    file = arguments.out / "data" / "accuracy_tasks.jsonl"
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.touch()
+    runs = [json.loads(line) for line in file.read_text().splitlines()]
+    for seed, task, variant in itertools.product(range(arguments.seeds), arguments.tasks, arguments.variants):
+        key = {"task": task, "variant": variant, "seed": seed}
+        if not any(key.items() <= done.items() for done in runs):
+            runs.append(key | run(task, variant, seed, arguments))
+            with file.open("a") as stream:
+                print(json.dumps(runs[-1]), file=stream)
+            print(runs[-1], flush=True)
+    print(table(runs))
+
+
+if __name__ == "__main__":
+    main()
