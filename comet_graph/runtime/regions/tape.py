@@ -18,7 +18,7 @@ from comet_graph.runtime.regions.forward import Run
 from comet_graph.runtime.regions.schedule import schedule_for
 from comet_graph.runtime.regions.slices import Part, address, has_data
 from comet_graph.runtime.spec import Budget, Edge, Region
-from comet_graph.runtime.storage.saved import SavedValues
+from comet_graph.runtime.storage.saved import LEAST_BYTES, SavedValues
 from comet_graph.runtime.storage.sources import Coded, Kept, Normalised, Source, Stored
 from comet_graph.runtime.storage.spill import SpillStore
 
@@ -97,7 +97,8 @@ class Tape:
             if tensors[0].is_cpu:  # elsewhere sizes arrive late, and backward collects them
                 _meter(node)
         for name, x in zip(run.region.arguments, tensors, strict=True):
-            if type(x) is Tensor and name in run.shared and name in run.schedule.needed:
+            is_minor = type(x) is not Tensor or (x.grad_fn is None and x.nbytes < LEAST_BYTES)  # a weight, a statistic
+            if not is_minor and name in run.shared and name in run.schedule.needed:
                 self.saved.note(name, x)
         if self.last_run is not None:
             run.earlier = self.last_run.leaves
