@@ -90,7 +90,8 @@ def _open(model: PathLike, **options: Any) -> tuple[ir.Model, Settings]:
     outputs, freeze, unfreeze = (_listed(options.get(name)) for name in ("outputs", "freeze", "unfreeze"))
     shared: dict[str, Any] = {"input_shapes": options.get("input_shapes"), "outputs": outputs or None}
     shared["reinit"] = options.get("reinit", False)
-    imported = importers.read(model, **{name: options.get(name) for name in ("weights", "solver", "classes")}, **shared)
+    for_reader: dict[str, Any] = {name: options.get(name) for name in ("weights", "solver", "classes")}
+    imported = importers.read(model, **for_reader, **shared)
     classes = None if importers.is_built_in(model) else options.get("classes")
     return prepare(imported, classes=classes, freeze=freeze, unfreeze=unfreeze, **shared), settings
 

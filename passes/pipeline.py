@@ -31,6 +31,7 @@ from comet_graph.passes.lower.fuse_lrn import fuse_lrn
 from comet_graph.passes.lower.fuse_padding import fuse_padding
 from comet_graph.passes.lower.fuse_rotary import fuse_rotary
 from comet_graph.passes.lower.fuse_vocabulary_loss import fuse_vocabulary_loss
+from comet_graph.passes.lower.keep_rows import keep_rows_in_layers, keep_rows_in_transposes
 from comet_graph.passes.lower.onnx_layout_rules import lower_layout
 from comet_graph.passes.lower.onnx_rules import lower_nodes
 from comet_graph.passes.lower.pool_before_relu import pool_before_relu
@@ -159,6 +160,7 @@ def lower(prepared: ir.Model) -> ir.Model:
     model.graph.opset_imports[annotations.KERNEL_DOMAIN] = 1
     editor = run(Editor, model.graph)
     run(remove_identities, editor)
+    run(keep_rows_in_transposes, editor)
 
     # Patterns of ONNX operators, then single ones.
     run(fuse_attention, editor)
@@ -174,6 +176,7 @@ def lower(prepared: ir.Model) -> ir.Model:
     run(fuse_affine, editor)
 
     # What moves elements comes last, since the patterns above hold such operators.
+    run(keep_rows_in_layers, editor)
     run(lower_layout, editor)
     run(fuse_rotary, editor)
     run(fuse_vocabulary_loss, editor)

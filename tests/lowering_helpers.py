@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from comet_graph.ir import annotations, generic
 from comet_graph.ir.queries import attributes_of
 from comet_graph.passes.pipeline import lower, prepare
+from comet_graph.runtime import operators
 
 
 def spatial(name, x):
@@ -68,11 +69,18 @@ def linear_cross_entropy(x, w, b, labels, weight=None, *, transposed, **options)
     return loss.view(x.shape[:-1]) if loss.ndim else loss
 
 
+def resample(x, like=None, *, coordinates, rounding, cubic, scales=None, **options):
+    target = [torch.tensor(scales), None] if scales else [None, torch.tensor(like.shape[2:])]
+    options |= {"coordinate_transformation_mode": coordinates, "nearest_mode": rounding, "cubic_coeff_a": cubic}
+    return operators.Resize(x, None, *target, axes=range(2, x.ndim), **options)
+
+
 KERNELS = {
     **{function.__name__: function for function in (conv, conv_transpose, max_pool, avg_pool, attention, resize)},
     **{name: getattr(F, name) for name in ("relu", "sigmoid", "tanh", "silu", "hardswish", "softplus", "mish", "gelu")},
     **{name: getattr(torch, name) for name in ("add", "sub", "mul", "matmul", "softmax")},
     "pad": pad_all,
+    "resample": resample,
     "rotary": rotary,
     "linear_cross_entropy": linear_cross_entropy,
     "reshape": lambda x, *, shape: x.reshape([x.shape[int(n)] if isinstance(n, str) else n for n in shape]),

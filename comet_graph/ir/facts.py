@@ -102,6 +102,11 @@ class Facts:
         found = self.constant(value)
         return None if found is None else [int(n) for n in found.reshape(-1).tolist()]
 
+    def may_hold(self, value: ir.Value, number: int) -> bool:
+        """Whether a vector of sizes may hold this number, other than as the size of a dimension."""
+        found = self._evaluate(value, _DEEPEST_CONSTANT)
+        return found is None or bool((found == number).any())
+
     def _evaluate(self, value: ir.Value, depth: int) -> Tensor | None:
         if value not in self._constants:
             self._constants[value] = None if value in self._data or depth == 0 else self._compute(value, depth)

@@ -177,7 +177,7 @@ def _lower_operator(editor: Editor, node: ir.Node) -> KernelNode | None:
         mask = _with_rank_four(editor, node, mask)
     attributes = {"scale": scale, "causal": causal, "dropout": 0.0}
     if not is_packed:
-        return KernelNode("attention", [q, k, v, mask], attributes)
+        return KernelNode("attention", [q, *_unrepeated(editor, k, v), mask], attributes)
     counts = [found["q_num_heads"], found["kv_num_heads"], found["kv_num_heads"]]
     q, k, v = (_as_heads(editor, node, x, count) for x, count in zip((q, k, v), counts, strict=True))
     y = editor.insert(node, "attention", [q, k, v] + [mask] * bool(mask), [*sizes(q)[:3], sizes(v)[3]], q, **attributes)

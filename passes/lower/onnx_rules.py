@@ -243,8 +243,8 @@ RULES: dict[str, tuple[str, Rule]] = {
     "InstanceNormalization": ("group_norm", _group_norm),
     "LRN": ("lrn", _lrn),
     "Conv": ("conv", onnx_window_rules.conv),
-    "ConvTranspose": ("conv_transpose", onnx_window_rules.conv_transpose),
+    "ConvTranspose": ("conv_transpose, slice", onnx_window_rules.conv_transpose),
     "MaxPool": ("max_pool", onnx_window_rules.max_pool),
     "AveragePool": ("avg_pool", onnx_window_rules.avg_pool),
-    "Resize": ("resize", onnx_window_rules.resize),
+    "Resize": ("resize, resample", onnx_window_rules.resize),
 }

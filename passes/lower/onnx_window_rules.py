@@ -1,17 +1,31 @@
 """Lowering rules for the operators that slide over spatial dimensions."""
 
+import dataclasses
+from typing import Any
+
+import numpy as np
 import onnx_ir as ir
 
 from comet_graph.ir.editing import Editor, KernelNode
 from comet_graph.ir.generic.attributes import keywords
 from comet_graph.ir.queries import operands, optional_operand, rank, sizes
-from comet_graph.runtime.operators.windows import Window, window
+from comet_graph.runtime.operators.windows import Window, split_padding, window
+
+# The resample kernel's attributes: their names in ONNX, and their defaults
+_RESAMPLING = {
+    "mode": ("mode", "nearest"),
+    "coordinates": ("coordinate_transformation_mode", "half_pixel"),
+    "rounding": ("nearest_mode", "round_prefer_floor"),
+    "cubic": ("cubic_coeff_a", -0.75),
+    "antialias": ("antialias", 0),
+    "exclude_outside": ("exclude_outside", 0),
+}
 
 
 def _window(editor: Editor, node: ir.Node) -> Window | None:
     """None if the padding depends on a free dimension."""
     found, x = keywords(node), operands(node)[0]
-    kernel = editor.shape(operands(node)[1], 2) if node.op_type.startswith("Conv") else found["kernel_shape"]
+    kernel = editor.shape(operands(node)[1], 2) if node.op_type == "Conv" else found["kernel_shape"]
     if not kernel or not 3 <= rank(x) <= 5:
         return None
     auto_pad, strides = found.get("auto_pad", "NOTSET"), found.get("strides")
@@ -34,16 +48,46 @@ def conv(editor: Editor, node: ir.Node) -> KernelNode | None:
 
 
 def conv_transpose(editor: Editor, node: ir.Node) -> KernelNode | None:
-    shape, found = _window(editor, node), keywords(node)
-    if shape is None or "output_shape" in found or found.get("auto_pad", "").startswith("SAME"):
+    """The kernel crops both ends of an axis alike, but for its output_padding. A slice crops the rest."""
+    shape, y = _cropping(editor, node), node.outputs[0]
+    if shape is None:
         return None
-    # Cropping less at the end than at the beginning is what output_padding does.
-    given = found.get("output_padding", [0] * len(shape.kernel))
-    extra = [more + begin - end for more, begin, end in zip(given, shape.begins, shape.ends, strict=True)]
-    if not all(0 <= more < stride for more, stride in zip(extra, shape.strides, strict=True)):
+    even, extra, cuts = [], [], []
+    for axis, (begin, end, stride) in enumerate(zip(shape.begins, shape.ends, shape.strides, strict=True), 2):
+        even.append(begin if begin - end < stride else max(end, 0))
+        extra.append(max(even[-1] - end, 0))
+        if extra[-1] >= stride:
+            return None
+        cut: dict[str, Any] = {"axis": axis, "start": begin - even[-1], "stop": min(even[-1] - end, 0) or None}
+        cuts += [cut] if cut["start"] or cut["stop"] else []
+    attributes = {"padding": even * 2, "groups": keywords(node).get("group", 1), "output_padding": extra}
+    kernel, uncut = KernelNode("conv_transpose", node.inputs, _geometry(shape) | attributes), list(sizes(y))
+    for cut in cuts:
+        uncut[cut["axis"]] = (0, uncut[cut["axis"]][1] + cut["start"] - (cut["stop"] or 0))
+    for cut in cuts:
+        kernel = KernelNode(
+            "slice", [editor.insert(node, kernel.name, kernel.inputs, uncut, y, **kernel.attributes)], cut
+        )
+        uncut[cut["axis"]] = sizes(y)[cut["axis"]]
+    return kernel
+
+
+def _cropping(editor: Editor, node: ir.Node) -> Window | None:
+    """What a transposed convolution crops from its full result. An output_padding makes the ends less, or negative."""
+    found, (x, weight) = keywords(node), operands(node)[:2]
+    kernel, auto_pad = editor.shape(weight, 2), found.get("auto_pad", "NOTSET")
+    if not kernel or not 3 <= rank(x) <= 5 or ("output_shape" in found and editor.shape(x, 2) is None):
         return None
-    attributes = {"padding": shape.begins * 2, "groups": found.get("group", 1), "output_padding": extra}
-    return KernelNode("conv_transpose", node.inputs, _geometry(shape) | attributes)
+    pads = None if auto_pad == "VALID" else found.get("pads")
+    shape = window([], kernel, found.get("strides"), found.get("dilations"), pads, "NOTSET")
+    lengths = zip(sizes(x)[2:], sizes(node.outputs[0])[2:], shape.strides, shape.spans, strict=True)
+    totals = [(before - 1) * stride + span - after for (_, before), (_, after), stride, span in lengths]
+    begins = shape.begins
+    if "output_shape" in found or auto_pad.startswith("SAME"):
+        extra = found.get("output_padding", [0] * len(kernel))
+        begins = split_padding([max(total + more, 0) for total, more in zip(totals, extra, strict=True)], auto_pad)[0]
+    ends = [total - begin for total, begin in zip(totals, begins, strict=True)]
+    return dataclasses.replace(shape, begins=begins, ends=ends) if min(begins) >= 0 else None
 
 
 def max_pool(editor: Editor, node: ir.Node) -> KernelNode | None:
@@ -69,10 +113,41 @@ def avg_pool(editor: Editor, node: ir.Node) -> KernelNode | None:
 
 
 def resize(editor: Editor, node: ir.Node) -> KernelNode | None:
-    found, x = keywords(node), operands(node)[0]
-    scales = _scales(editor, node)
-    if scales is None or scales[:2] != [1, 1] or not 3 <= rank(x) <= 5:
+    x, y = operands(node)[0], node.outputs[0]
+    if not 3 <= rank(x) <= 5 or sizes(x)[:2] != sizes(y)[:2]:
         return None
+    scales = _scales(editor, node)
+    if scales is not None and scales[:2] != [1, 1]:
+        return None
+    return (scales and _interpolate(editor, node, scales)) or _resample(editor, node, scales)
+
+
+def _resample(editor: Editor, node: ir.Node, scales: list[float] | None) -> KernelNode | None:
+    found, x, target = keywords(node), operands(node)[0], optional_operand(node, 3)
+    attributes = {ours: found.get(theirs, default) for ours, (theirs, default) in _RESAMPLING.items()}
+    if attributes["coordinates"] == "tf_crop_and_resize":
+        return None
+    if target is None or sizes(target) == ((0, 0),):
+        return KernelNode("resample", [x], attributes | {"scales": scales[2:]}) if scales else None
+    spatial = list(range(2, rank(x)))
+    axes = [axis % rank(x) for axis in found.get("axes", range(rank(x)))]
+    if found.get("keep_aspect_ratio_policy", "stretch") != "stretch" or editor.depends_on_data(target):
+        return None
+    if not set(spatial) <= set(axes) or not editor.size(node.outputs[0], 1):
+        return None
+    # A kernel's geometry follows from its inputs' shapes, so the sizes arrive as those of an empty tensor.
+    places = editor.new_constant(f"{target.name}/places", np.array([0, 0, *map(axes.index, spatial)], np.int64))
+    kept = editor.new_constant(f"{target.name}/kept", np.array([axis > 1 for axis in range(rank(x))], np.int64))
+    vector = [(0, rank(x))]
+    wanted = editor.insert(node, "Gather", [target, places], vector, target)
+    wanted = editor.insert(node, "Mul", [wanted, kept], vector, target)
+    empty = editor.insert(node, "ConstantOfShape", [wanted], [(0, 0), (0, 0), *sizes(node.outputs[0])[2:]], x)
+    return KernelNode("resample", [x, empty], attributes)
+
+
+def _interpolate(editor: Editor, node: ir.Node, scales: list[float]) -> KernelNode | None:
+    """The modes that torch has, which are the faster."""
+    found, x = keywords(node), operands(node)[0]
     if found.get("antialias") or found.get("exclude_outside") or found.get("cubic_coeff_a", -0.75) != -0.75:
         return None
     # Whole factors are those for which torch and ONNX agree on sizes and positions at every input size.

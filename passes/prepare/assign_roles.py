@@ -166,6 +166,8 @@ def _fixed_by_place(array: np.ndarray, use: Use, graph_uses: WeightUses) -> str 
         return f"a fixed operand of {node.op_type}"
     if node.op_type in ("LSTM", "GRU", "RNN", "Where") and is_uniform(array):
         return f"a filler for {node.op_type}"
+    if node.op_type == "Add" and not array.any() and _is_table(array) and _feeds_a_softmax(node):
+        return "an attention mask that hides nothing"
     if stage == Stage.INPUT and feeds_a_layer and 1 < array.size <= 4 and _is_on_an_image(node):
         return "normalises the input"
     if use.index == 1 and (node.op_type == "Div" or (node.op_type == "Sub" and use.direct)):
@@ -174,6 +176,10 @@ def _fixed_by_place(array: np.ndarray, use: Use, graph_uses: WeightUses) -> str 
     if decodes and not feeds_a_layer and not _follows_a_layer(use):
         return "a table that decodes the outputs, such as anchors"
     return None
+
+
+def _feeds_a_softmax(node: ir.Node) -> bool:
+    return [reader.op_type for reader in node.outputs[0].consumers()] == ["Softmax"]
 
 
 def _is_on_an_image(node: ir.Node) -> bool:

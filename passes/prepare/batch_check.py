@@ -22,6 +22,8 @@ _ROW_BY_ROW = frozenset(
 )
 _ALONG_AN_AXIS = frozenset({"Softmax", "LogSoftmax", "LayerNormalization", "Split"})
 
+_LOSSES = frozenset({"SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss", "ReduceMean"})
+
 
 class BatchError(CometError):
     """Why a graph is tied to one batch size."""
@@ -31,13 +33,28 @@ def check_samples_are_independent(tracer: Tracer, example: Example, *, repaired:
     graph = tracer.graph
     one, two, three = (tracer.run(example.at(batch)) for batch in (1, 2, 3))
     data = data_values(graph, example.batch_axes)
-    axes = {}
+    axes, means = {}, _means_over_the_batch(graph, data, two)
     for node in graph:
+        if node.outputs[0] in means:
+            continue
+        if not means.isdisjoint(node.inputs):
+            raise BatchError(f"{describe(node)} reads a mean over the batch")
         if node.outputs[0] in data or node.op_type in RANDOM:
             axes.update({value: _batch_axis(node, two[value], three[value]) for value in node.outputs})
     axes.update(example.batch_axes)
     if repaired or not all(_is_row_by_row(node, axes, two, three) for node in graph if node.outputs[0] in axes):
         _compare_runs(tracer, example, axes, one, two)
+
+
+def _means_over_the_batch(graph: ir.Graph, data: set[ir.Value], trace: Trace) -> set[ir.Value]:
+    """Losses, and the scalars made from those alone. Unlike a sum, a mean has no divisor to bake in."""
+    means: set[ir.Value] = set()
+    for node in graph:
+        y, read = trace.get(node.outputs[0]), data.intersection(node.inputs)
+        if y is not None and y.dim() == 0 and read and len(node.outputs) == 1:
+            averages = node.op_type in _LOSSES and node.attributes.get_string("reduction", "mean") == "mean"
+            means.update(node.outputs if averages or read <= means else ())
+    return means
 
 
 def _batch_axis(node: ir.Node, two: torch.Tensor | None, three: torch.Tensor | None) -> int:

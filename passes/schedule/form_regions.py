@@ -83,7 +83,8 @@ def sliced_inputs(node: ir.Node) -> list[ir.Value]:
 def _has_rows(value: ir.Value, output: tuple[tuple[int, int], ...]) -> bool:
     sizes = annotations.sizes(value) or ()
     # At batch 1, a weight such as [1, channels, 1, 1] only looks as if it had a row for each.
-    return bool(sizes) and len(sizes) == len(output) and sizes[0] == output[0] and not value.is_initializer()
+    is_lone_weight = value.is_initializer() and sizes[:1] == ((0, 1),)
+    return bool(sizes) and len(sizes) == len(output) and sizes[0] == output[0] and not is_lone_weight
 
 
 def _is_seen_whole(value: ir.Value, node: ir.Node) -> bool:

@@ -1,14 +1,25 @@
 """Operators that once ended a region: the kernels they become, and the whole module against onnxruntime."""
 
+import random
+
 import onnx
 import pytest
 import torch
-from lowering_helpers import lowered, names, parse, run_onnxruntime
+from lowering_helpers import lowered, names, parse, run, run_onnxruntime
 
 import comet_graph
+from comet_graph import api
+from comet_graph.ir import annotations
 from comet_graph.ir.queries import attributes_of, sizes
+from comet_graph.runtime.regions import slices
 
 END = 2**63 - 1
+
+
+@pytest.fixture(autouse=True)
+def small_tiles(monkeypatch):
+    monkeypatch.setitem(slices._SLICING, "cpu", (1, 9))
+    monkeypatch.setattr(slices, "_WEIGHT_MULTIPLE", 0)
 
 
 def graph(inputs, body, opset=18, weights=None, **constants):
@@ -20,9 +31,14 @@ def check(proto, tmp_path, *inputs):
     """Returns the lowered graph."""
     onnx.save(proto, tmp_path / "model.onnx")
     net = comet_graph.rewrite(tmp_path / "model.onnx")
-    y = net(*(x.clone().requires_grad_(x.is_floating_point()) for x in inputs))
+    leaves = [x.clone().requires_grad_(x.is_floating_point()) for x in inputs]
+    with comet_graph.exact(net):
+        y = net(*leaves)
+        (y * torch.arange(y.numel()).reshape(y.shape).cos()).sum().backward()
     torch.testing.assert_close(y, run_onnxruntime(proto, inputs)[0], rtol=1e-3, atol=1e-4)
-    y.sum().backward()
+    expected = run(api.source_graph(net), inputs)[1]
+    found = {name: x.grad for name, x in (net.tensors() | dict(zip(net.input_names, leaves, strict=True))).items()}
+    torch.testing.assert_close({name: found[name] for name in expected}, expected, rtol=1e-3, atol=1e-3)
     return lowered(proto, *inputs)
 
 
@@ -141,3 +157,83 @@ def test_the_logits_of_a_loss_never_exist(body, before, tmp_path):
     )
     model = check(proto, tmp_path, torch.randn(3, 6, 4), torch.arange(18).view(3, 6))
     assert names(model).replace("Abs ", "") == f"{before.replace('Abs', '')} linear_cross_entropy".strip()
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_every_resize_is_a_kernel_at_any_size(seed, tmp_path):
+    rng = random.Random(seed)
+    mode = ("nearest", "linear", "cubic")[seed % 3]
+    coordinates = rng.choice(["half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners"])
+    options = f'mode="{mode}", coordinate_transformation_mode="{coordinates}", ' + {
+        "nearest": f'nearest_mode="{rng.choice(["floor", "ceil", "round_prefer_floor"])}"',
+        "linear": f"antialias={int(coordinates == 'half_pixel')}",
+        "cubic": f"cubic_coeff_a=-0.5, exclude_outside={seed % 2}",
+    }[mode]  # fmt: skip
+    scaled = f"s = Constant<value_floats=[1.0, 1.0, 1.75, 0.5]>() u = Resize<{options}>(r, , s)"
+    sized = f"s = Shape<start=2>(like) u = Resize<{options}, axes=[2,3]>(r, , , s)"
+    body = f"r = Tanh(x) {sized if seed % 4 else scaled} y = Tanh(u)"
+    inputs = [torch.randn(2, 3, 8, 6), torch.randn(2, 1, rng.choice([4, 14, 22]), 12)][: 1 + bool(seed % 4)]
+    declared = "float[N,3,H,W] x" + ", float[N,1,A,B] like" * bool(seed % 4)
+    assert names(check(graph(declared, body), tmp_path, *inputs)).endswith("resample tanh")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_every_cropping_of_a_transposed_convolution(seed, tmp_path):
+    rng = random.Random(seed)
+    options = [
+        f"pads={[rng.randrange(4) for _ in range(4)]}, output_padding=[{seed % 2}, 2]",
+        f'auto_pad="{rng.choice(["SAME_UPPER", "SAME_LOWER"])}"',
+        f"output_shape=[{rng.randrange(13, 17)}, {rng.randrange(15, 19)}]",
+    ][seed % 3]
+    body = f"u = ConvTranspose<strides=[2,3], {options}>(x, w, b) y = Tanh(u)"
+    proto = graph("float[N,2,7,6] x", body, weights={"w": (2, 3, 4, 3), "b": (3,)})
+    assert set(names(check(proto, tmp_path, torch.randn(2, 2, 7, 6))).split()) <= {"conv_transpose", "slice", "tanh"}
+
+
+@pytest.mark.parametrize(
+    ("middle", "expected"),
+    [
+        ("h = Gemm(f, w, b) t = Tanh(h) z = Add(t, f)", "linear tanh add reshape"),
+        ("h = Gemm(f, w, b) z = Softmax<axis=0>(h)", "Reshape linear Softmax Shape Reshape"),
+    ],
+)
+def test_flattened_tokens_get_their_rows_back(middle, expected, tmp_path):
+    body = f"f = Reshape(x, flat) {middle} s = Shape(x) y = Reshape(z, s)"
+    proto = graph("float[N,L,4] x", body, weights={"w": (4, 4), "b": (4,)}, flat=[-1, 4])
+    assert names(check(proto, tmp_path, torch.randn(3, 5, 4))) == expected
+
+
+@pytest.mark.parametrize("opset", [18, 23])
+def test_a_decoder_from_pytorch_is_kernels_and_takes_any_batch(opset, tmp_path):
+    class Decoder(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.query, self.shared, self.head = (torch.nn.Linear(8, width) for width in (8, 4, 20))
+
+        def forward(self, x, labels):
+            q, k = (layer(x).view(2, 6, -1, 2).transpose(1, 2) for layer in (self.query, self.shared))
+            k = k[:, :, None].expand(2, 2, 2, 6, 2).reshape(2, 4, 6, 2)
+            y = torch.nn.functional.scaled_dot_product_attention(q, k, k, torch.ones(2, 1, 6, 6) > 0)
+            logits = self.head(y.transpose(1, 2).flatten(2))
+            return torch.nn.functional.cross_entropy(logits.view(-1, 20), labels.view(-1))
+
+    module, inputs = Decoder().eval(), (torch.randn(5, 6, 8), torch.arange(30).view(5, 6) % 20)
+    proto = torch.onnx.export(module, tuple(x[:2] for x in inputs), opset_version=opset, verbose=False).model_proto
+    model = check(proto, tmp_path, *(x[:2] for x in inputs))
+    attention = next(node for node in model.graph if node.op_type == "attention")
+    assert [sizes(x)[1][1] for x in attention.inputs[:3]] == [4, 2, 2]
+    assert names(model).endswith("linear_cross_entropy") and annotations.fixed_batch(model) is None
+    net = comet_graph.rewrite(tmp_path / "model.onnx")
+    assert len(list(net.parameters())) == 6
+    each = [net(*(x[row : row + 1] for x in inputs)) for row in range(5)]
+    torch.testing.assert_close(net(*inputs), torch.stack(each).mean())
+
+
+def test_a_constant_with_a_row_for_each_sample_is_sliced_with_them(tmp_path):
+    proto = graph("float[3,4,5] x", "r = Tanh(x) a = Add(r, rows) y = Tanh(a)", weights={"rows": (3, 4, 5)})
+    assert annotations.fixed_batch(check(proto, tmp_path, torch.randn(3, 4, 5)))
+
+
+def test_samples_that_read_their_mean_keep_their_batch(tmp_path):
+    proto = graph("float[2,4000] x", "m = ReduceMean<keepdims=0>(x) y = Div(x, m)")
+    assert annotations.fixed_batch(check(proto, tmp_path, torch.rand(2, 4000)))

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,17 +45,14 @@ def Resize(
     region = roi.tolist() if crops and roi is not None and roi.numel() else [0.0] * len(axes) + [1.0] * len(axes)
     targets = _targets([x.shape[axis] for axis in axes], scales, sizes, keep_aspect_ratio_policy)
     y = x if mode == "nearest" or x.is_floating_point() else widened(x)
+    how = Interpolation(mode, coordinate_transformation_mode, nearest_mode, cubic_coeff_a, antialias, exclude_outside)
     outside = []
     for axis, (size, scale), start, end in zip(axes, targets, region[: len(axes)], region[len(axes) :], strict=True):
         length = x.shape[axis]
         if size == length and scale == 1 and (start, end) == (0, 1):
             continue
-        source = _source_positions(length, size, scale, coordinate_transformation_mode, start, end)
-        if mode == "nearest":
-            y = y.index_select(axis, _nearest(source, nearest_mode).clamp(0, length - 1).to(x.device))
-        else:
-            stretch = min(scale, 1.0) if antialias else 1.0
-            y = _blend(y, axis, *_taps(source, length, mode, cubic_coeff_a, stretch, exclude_outside))
+        source = how.positions(length, size, scale, start, end)
+        y = blend(y, axis, *how.taps(source, length, scale))
         if crops:
             outside.append(along((source < 0) | (source > length - 1), axis, x.ndim))
     for mask in outside:
@@ -75,9 +73,7 @@ def _targets(lengths: list[int], scales: Tensor | None, sizes: Tensor | None, po
     if not wanted:
         if scales is None:
             raise ValueError("Resize needs scales or sizes")
-        # The product is rounded to float32, so that 10 * 0.7 gives 7.
-        products = (scales.float().cpu() * torch.tensor(lengths)).long()
-        return list(zip(products.tolist(), scales.tolist(), strict=True))
+        return list(zip(scaled_sizes(lengths, scales.tolist()), scales.tolist(), strict=True))
     ratios = [size / length if length else 1.0 for size, length in zip(wanted, lengths, strict=True)]
     if policy == "stretch":
         return list(zip(wanted, ratios, strict=True))
@@ -85,22 +81,55 @@ def _targets(lengths: list[int], scales: Tensor | None, sizes: Tensor | None, po
     return [(int(scale * length + 0.5), scale) for length in lengths]
 
 
-def _source_positions(length: int, size: int, scale: float, mode: str, start: float, end: float) -> Tensor:
-    """Where each output element lies in the input."""
-    steps = torch.arange(size, dtype=torch.float64)
-    exact_size = scale * length
-    if mode == "asymmetric":
-        return steps / scale
-    if mode == "tf_half_pixel_for_nn":
-        return (steps + 0.5) / scale
-    if mode in ("align_corners", "tf_crop_and_resize"):
-        if size == 1:
-            return steps + (0 if mode == "align_corners" else (start + end) / 2 * (length - 1))
-        return start * (length - 1) + steps * (end - start) * (length - 1) / (size - 1)
-    if mode == "pytorch_half_pixel" and size == 1:
-        return steps
-    offset = length / 2 * (1 - size / exact_size) if mode == "half_pixel_symmetric" else 0
-    return offset + (steps + 0.5) / scale - 0.5
+def scaled_sizes(lengths: Sequence[int], scales: Sequence[float]) -> list[int]:
+    """The product is rounded to float32, so that 10 * 0.7 gives 7."""
+    return [int(np.float32(scale) * np.float32(length)) for length, scale in zip(lengths, scales, strict=True)]
+
+
+class Interpolation(NamedTuple):
+    """How one axis is resized."""
+
+    mode: str
+    coordinates: str
+    rounding: str
+    cubic: float
+    antialias: int
+    exclude_outside: int
+
+    def positions(self, length: int, size: int, scale: float, start: float = 0.0, end: float = 1.0) -> Tensor:
+        """Where each output element lies in the input."""
+        steps, kind = torch.arange(size, dtype=torch.float64), self.coordinates
+        if kind == "asymmetric":
+            return steps / scale
+        if kind == "tf_half_pixel_for_nn":
+            return (steps + 0.5) / scale
+        if kind in ("align_corners", "tf_crop_and_resize"):
+            if size == 1:
+                return steps + (0 if kind == "align_corners" else (start + end) / 2 * (length - 1))
+            return start * (length - 1) + steps * (end - start) * (length - 1) / (size - 1)
+        if kind == "pytorch_half_pixel" and size == 1:
+            return steps
+        offset = length / 2 * (1 - size / (scale * length)) if kind == "half_pixel_symmetric" else 0
+        return offset + (steps + 0.5) / scale - 0.5
+
+    def taps(self, source: Tensor, length: int, scale: float) -> tuple[Tensor, Tensor | None]:
+        """Input indices and their weights, each of shape [taps, output size]. The nearest input has no weight."""
+        if self.mode == "nearest":
+            return _nearest(source, self.rounding).clamp(0, length - 1)[None], None
+        stretch, a = min(scale, 1.0) if self.antialias else 1.0, self.cubic
+        reach = math.ceil((1 if self.mode == "linear" else 2) / stretch)
+        indices = source.floor() + torch.arange(1 - reach, reach + 1)[:, None]
+        distance = (indices - source).abs() * stretch
+        if self.mode == "linear":
+            weights = (1 - distance).clamp(min=0)
+        else:
+            near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
+            far = a * (((distance - 5) * distance + 8) * distance - 4)
+            weights = torch.where(distance <= 1, near, far * (distance < 2))
+        if self.exclude_outside:
+            weights = weights * ((indices >= 0) & (indices < length))
+        total = weights.sum(0)
+        return indices.long().clamp(0, length - 1), weights / torch.where(total == 0, 1, total)
 
 
 def _nearest(source: Tensor, rounding: str) -> Tensor:
@@ -110,26 +139,13 @@ def _nearest(source: Tensor, rounding: str) -> Tensor:
     return (source - (0 if rounding == "ceil" else 0.5) - slack).ceil().long()
 
 
-def _taps(source: Tensor, length: int, mode: str, a: float, stretch: float, exclude: int) -> tuple[Tensor, Tensor]:
-    """Input indices and their weights, each of shape [taps, output size]."""
-    reach = math.ceil((1 if mode == "linear" else 2) / stretch)
-    indices = source.floor() + torch.arange(1 - reach, reach + 1)[:, None]
-    distance = (indices - source).abs() * stretch
-    if mode == "linear":
-        weights = (1 - distance).clamp(min=0)
-    else:
-        near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-        far = a * (((distance - 5) * distance + 8) * distance - 4)
-        weights = torch.where(distance <= 1, near, far * (distance < 2))
-    if exclude:
-        weights = weights * ((indices >= 0) & (indices < length))
-    total = weights.sum(0)
-    return indices.long().clamp(0, length - 1), weights / torch.where(total == 0, 1, total)
-
-
-def _blend(x: Tensor, axis: int, indices: Tensor, weights: Tensor) -> Tensor:
-    indices, weights = indices.to(x.device), weights.to(x.dtype).to(x.device)
-    y = x.index_select(axis, indices[0]) * along(weights[0], axis, x.ndim)
+def blend(x: Tensor, axis: int, indices: Tensor, weights: Tensor | None) -> Tensor:
+    indices = indices.to(x.device)
+    y = x.index_select(axis, indices[0])
+    if weights is None:
+        return y
+    weights = weights.to(x.dtype).to(x.device)
+    y = y * along(weights[0], axis, x.ndim)
     for index, weight in zip(indices[1:], weights[1:], strict=True):
         y = y.addcmul(x.index_select(axis, index), along(weight, axis, x.ndim))
     return y
