@@ -22,6 +22,7 @@ from comet_graph.runtime.spec import Region
 _MOST_LAYERS = 3  # in a row; short regions let DistributedDataParallel send gradients early
 _SIDE_BRANCH = 1 / 16  # of the largest value: below this, as in squeeze-excite, a layer ends nothing
 _MOST_FINER = 4
+_LEAST_HUGE = 2**20
 
 
 @dataclass
@@ -135,7 +136,7 @@ class _Placer:
             place.ends_region = 2 * own <= largest or long_enough
         elif node.op_type == "max_pool" and (not place.layers or self._follows_remade(node)):
             place.ends_region = True  # frees the region's large input before the next layers add their outputs
-        place.ends_region |= kernel.indivisible
+        place.ends_region |= kernel.indivisible or self._has_huge_gradient(node)
         if self.tiles.cuts_samples(largest, node.outputs[0]):
             place.axes = self.tiles.output_axes(node)
             for x, parent in inside.items():
@@ -144,6 +145,12 @@ class _Placer:
             place.ends_region |= not place.axes and len(annotations.sizes(node.outputs[0]) or ()) > 2 and own == largest
             place.axes = place.axes or None
         return place
+
+    def _has_huge_gradient(self, node: ir.Node) -> bool:
+        """A region returns its weights' gradients all at once, so it holds only one that outweighs every activation."""
+        weight = node.inputs[1] if isinstance(kernel_of(node), Weighted) else None
+        is_trained = weight is not None and annotations.role(weight) is annotations.Role.PARAMETER
+        return is_trained and self.tiles.size(weight) > max(self.tiles.largest, _LEAST_HUGE)  # type: ignore[arg-type]
 
     def _follows_remade(self, node: ir.Node | None) -> bool:
         while node is not None and is_kernel(node) and kernel_of(node).cheap and node not in self.remade:

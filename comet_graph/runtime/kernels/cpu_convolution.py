@@ -52,9 +52,8 @@ def gradients(
         dx = _backward(grad, x, weight, None, *geometry, [True, False, False])[0] if wanted[0] else None
         dw = _gradients_by_planes(grad, x, weight, geometry, [False, True])[1]
     elif wanted[1] and _prefers_channels_first(x, weight, geometry):
+        dw = _channels_first_weight_gradient(grad, x, weight, geometry)
         dx = _backward(grad, x, weight, None, *geometry, [True, False, False])[0] if wanted[0] else None
-        planar = _channels_first(grad), _channels_first(x), weight.new_empty(weight.shape)
-        dw = _backward(*planar, None, *geometry, [False, True, False])[1]
     else:
         return _backward(grad, x, weight, grad.shape[1:2] if wanted[2] else None, *geometry, wanted)
     return dx, dw, grad.movedim(1, -1).flatten(0, -2).sum(0) if wanted[2] else None
@@ -78,6 +77,17 @@ def _prefers_channels_first(x: Tensor, weight: Tensor, geometry: Geometry) -> bo
         return False
     is_large = math.prod(x.shape[1:]) >= _LARGE_IMAGE and weight.shape[1] >= _MANY_CHANNELS
     return is_large and weight.shape[0] >= _MANY_CHANNELS / 2 and math.prod(weight.shape[2:]) > 1
+
+
+def _channels_first_weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+    """A few images at a time, since each is copied once here and once more by oneDNN."""
+    total, count = None, -(-_LARGE_IMAGE // max(math.prod(x.shape[1:]), 1))
+    for pair in zip(grad.split(count), x.split(count), strict=True):
+        planar = *map(_channels_first, pair), weight.new_empty(weight.shape)
+        dw = _backward(*planar, None, *geometry, [False, True, False])[1]
+        total = dw if total is None else total.add_(dw)
+    assert total is not None
+    return total
 
 
 def _channels_first(images: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Convolutions and linear layers: linear in their input, so its error reaches only the weight's gradient."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ from comet_graph.runtime.kernels.windows import Cropped, Window
 from comet_graph.runtime.regions.slices import Part, Span
 
 _LEAST_ROWS, _LEAST_FEATURES = 256, 16
+_HEAVY = 8  # a weight with this many times its input's elements
 
 
 class Weighted(Kernel):
@@ -100,15 +102,24 @@ class Conv(Weighted):
         return tensor if tensor.dtype is dtype else tensor.to(dtype, memory_format=channels_last(tensor))
 
     def arrange(self, position: int, tensor: Tensor) -> Tensor:
+        if tensor.is_cpu and self._is_mostly_weight:
+            return tensor if position else tensor.contiguous()
         layout = channels_last(tensor)
         if position == 1 and tensor.shape[1] == 1:
             # This is contiguous in both layouts. Only new strides give a grey image a channels-last output.
             return tensor.clone(memory_format=layout)
         return tensor.contiguous(memory_format=layout)
 
+    @functools.cached_property
+    def _is_mostly_weight(self) -> bool:
+        """Then channels-last copies of the weight and of its gradient would cost more than they gain."""
+        return bool(self.shapes) and math.prod(self.shapes[1]) > _HEAVY * math.prod(self.shapes[0])
+
     def compute(self, inputs: Inputs) -> Tensor:
         x, weight, bias = padded(inputs, 3)
         y = cpu_convolution.convolve(self._pad(x), weight, bias, self.geometry)
+        if self._is_mostly_weight:
+            y = y.contiguous(memory_format=channels_last(y))
         # The meta kernel forgets the layout, which decides what the steps after it do.
         return torch.empty_like(y, memory_format=channels_last(y)) if y.is_meta else y
 

@@ -13,7 +13,8 @@ from comet_graph.runtime.regions.slices import Part, shape_of
 
 
 class StepRunner:
-    def __init__(self, geometry: StepGeometry, kernel: Kernel, autocast: torch.dtype | None) -> None:
+    def __init__(self, geometry: StepGeometry, kernel: Kernel, autocast: torch.dtype | None, repeats: bool) -> None:
+        self.repeats = repeats  # on several tiles
         self.geometry = geometry
         self.step = geometry.step
         self.is_shared = geometry.is_shared
@@ -40,7 +41,7 @@ class StepRunner:
         return [None if x is None else self.prepare(position, x) for position, x in enumerate(inputs)]
 
     def prepare(self, position: int, tensor: Tensor) -> Tensor:
-        lasts = self.is_shared[position] and tensor.shape == self.geometry.shapes[position]
+        lasts = self.repeats and self.is_shared[position] and tensor.shape == self.geometry.shapes[position]
         if lasts and position in self.ready:
             return self.ready[position]
         if self.dtype is not None:

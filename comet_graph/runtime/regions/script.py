@@ -60,7 +60,8 @@ class Script:
         kernels = list(self.kernels)
         for index in self.stateful:
             kernels[index] = self._configured(index, self.tiling.steps[index].step.new_kernel())
-        return [StepRunner(step, kernel, autocast) for step, kernel in zip(self.tiling.steps, kernels, strict=True)]
+        pairs, repeats = zip(self.tiling.steps, kernels, strict=True), len(self.tiling.tiles) > 1
+        return [StepRunner(step, kernel, autocast, repeats) for step, kernel in pairs]
 
     def _new_kernel(self, index: int) -> Kernel:
         by_sample = self.tiling.rows_per_slice == 1
