@@ -72,7 +72,7 @@ class Network(nn.Module):
         steered = self.training and "_batch_norms" in self.__dict__
         with self._batch_norms.updating() if steered else contextlib.nullcontext():
             result = self.compute(tape, self.tensors(), *inputs)
-        saved.collect(self.output_names[0], result if isinstance(result, tuple) else (result,))
+        saved.collect("output", result if isinstance(result, tuple) else (result,))
         saved.finish(lambda: (*inputs, *self.buffers()))
         if any(x.dim() in (4, 5) and not x.is_contiguous() for x in inputs):
             return result
