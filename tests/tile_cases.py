@@ -4,6 +4,7 @@ import random
 
 import torch
 import torch.nn.functional as F
+from region_cases import Twin
 
 from comet_graph.runtime import v1 as rt
 from comet_graph.runtime.regions import slices
@@ -200,3 +201,48 @@ WINDOWED = [conv, conv_transpose, max_pool, avg_pool, resize, pad, crop, residua
 def image(chain):
     sizes = [chain.draw.randrange(23, 40), *(chain.draw.randrange(7, 10) for _ in range(chain.draw.randrange(3)))]
     return chain.normal(chain.draw.choice([1, 1, 2]), 2, *sizes)
+
+
+def random_unet(seed):
+    """An ONNX graph and its plain twin, with odd sizes, skip connections and a choice of norm."""
+    draw = random.Random(seed)
+    rank = draw.choice([1, 2, 2, 3])
+    twin = Twin((2, draw.choice([29, 33, 37]), *[5] * (rank - 1)), seed)
+
+    def instance_norm(x):
+        affine = [twin.weight(twin.examples[x].shape[1], shift=shift, scale=0.3) for shift in (1.0, 0.0)]
+        return twin.add("InstanceNormalization", [x, *affine], lambda _, x, w, b: F.instance_norm(x, weight=w, bias=b))
+
+    def leaky(x):
+        return twin.unary("LeakyRelu", x, lambda x: F.leaky_relu(x, 0.125), alpha=0.125)
+
+    normalise = draw.choice([twin.norm, instance_norm, lambda x: x])
+    activate = draw.choice([twin.relu, leaky, lambda x: twin.unary("Gelu", x, F.gelu)])
+
+    def layer(x, channels, **options):
+        return activate(normalise(twin.conv(x, channels, **options)))
+
+    def bottleneck(x):
+        wide = normalise(twin.conv(layer(x, 2, size=1), twin.examples[x].shape[1], 1))
+        return activate(twin.binary("Add", wide, x))
+
+    def enlarged(x, sizes):
+        if draw.random() < 0.5:
+            weight, function = twin.weight(8, 4, *[3] * rank, scale=0.3), _layer("conv_transpose{}d", twin.examples[x])
+            geometry = {"strides": [2] * rank, "pads": [1] * 2 * rank}
+            return twin.add("ConvTranspose", [x, weight], lambda _, x, w: function(x, w, None, 2, 1), **geometry)
+        mode, corners = {1: "linear", 2: "bilinear", 3: "trilinear"}[rank], "align_corners"
+        options = {"mode": "linear", "coordinate_transformation_mode": corners, "axes": list(range(2, 2 + rank))}
+        inputs = [x, "", "", twin.constant(list(sizes))]
+        return twin.add("Resize", inputs, lambda _, x, *__: F.interpolate(x, sizes, None, mode, True), **options)
+
+    x, skips = twin.pool(layer("x", 8), 3, 1) if draw.random() < 0.5 else layer("x", 8), []
+    for _ in range(draw.choice([1, 2])):
+        skips.append(x)
+        x = layer(twin.pool(x), 8) if draw.random() < 0.5 else layer(x, 8, stride=2)
+        x = bottleneck(x) if draw.random() < 0.5 else x
+    for skip in reversed(skips):
+        joined = [enlarged(x, twin.examples[skip].shape[2:]), skip]
+        x = layer(twin.add("Concat", joined, lambda _, *parts: torch.cat(parts, 1), axis=1), 8)
+    twin.outputs.append(twin.conv(x, 3, 1, bias=True))
+    return twin

@@ -179,8 +179,9 @@ class AvgPool(Cropped):
     def compute(self, inputs: Inputs) -> Tensor:
         x, rank = inputs[0], len(self.kernel)
         wide = x.float() if rank == 3 and x.element_size() < 4 else x  # the CPU has no narrow 3-D kernel
-        if rank == 2 and any(self.padding) and not x.is_cpu:
-            wide = wide.contiguous()  # CUDA's channels-last backward omits the padding's offset in torch 2.11
+        if rank < 3 and any(self.padding) and not x.is_cpu:
+            # CUDA's channels-last backward omits the padding's offset in torch 2.11. A copy has no doubtful strides.
+            wide = wide.clone(memory_format=torch.contiguous_format)
         pool = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[rank - 1]
         y = pool(
             wide, self.kernel, self.stride, self.padding[:rank], bool(self.ceil_mode), bool(self.count_include_pad)
