@@ -68,6 +68,11 @@ class Step:
         """An instance to ask about traits and shapes."""
         return self.new_kernel()
 
+    @property
+    def tables(self) -> list[str | None]:
+        """Inputs that are only looked at, such as an attention mask, which can dwarf all else in its region."""
+        return [name for i, name in enumerate(self.inputs) if i and i in self.prototype.exact_inputs]
+
     def new_kernel(self) -> Kernel:
         return KERNELS[self.kernel](**self.attributes)
 

@@ -62,7 +62,7 @@ def _whole_values(groups: list[list[ir.Node]]) -> Iterator[ir.Value]:
     for group in groups:
         inside = set(group)
         for node in filter(is_kernel, group):
-            yield from (x for x in sliced_inputs(node) if x.producer() not in inside)
+            yield from (x for x in _worked_on(node) if x.producer() not in inside)
             yield from (y for y in node.outputs if y.is_graph_output() or not inside.issuperset(y.consumers()))
 
 
@@ -79,6 +79,12 @@ def sliced_inputs(node: ir.Node) -> list[ir.Value]:
         ]
     found: list[ir.Value] = node.meta["sliced"]
     return found
+
+
+def _worked_on(node: ir.Node) -> list[ir.Value]:
+    """The sliced inputs that set the size of a tile."""
+    tables = step_of(node).tables
+    return [x for x in sliced_inputs(node) if x.name not in tables]
 
 
 def _has_rows(value: ir.Value, output: tuple[tuple[int, int], ...]) -> bool:
@@ -127,7 +133,7 @@ class _Placer:
             return _Place(level)
         inside = {x: places[p] for x, p, joined in parents if joined and places[p].level == level}
         kernel, own = kernel_of(node), self.tiles.size(node.outputs[0])
-        entry = max(inside[x].entry if x in inside else self.tiles.size(x) for x in sliced_inputs(node))
+        entry = max(inside[x].entry if x in inside else self.tiles.size(x) for x in _worked_on(node))
         largest = max(own, entry, *(parent.largest for parent in inside.values()))
         place = _Place(level, largest, entry, max((parent.layers for parent in inside.values()), default=0))
         if isinstance(kernel, Weighted) and own >= _SIDE_BRANCH * largest:
@@ -221,7 +227,7 @@ def _describe_regions(plan: Plan, tiles: TileSizes) -> None:
         sliced = dict.fromkeys(x for node in unit.nodes for x in sliced_inputs(node) if x not in produced)
         whole = dict.fromkeys(x for node in unit.nodes for x in present(node.inputs) if _is_seen_whole(x, node))
         outputs = [y for y in produced if y.is_graph_output() or any(position[n] != index for n in y.consumers())]
-        largest = max(tiles.size(value) for value in (*sliced, *produced))
+        largest = max(tiles.size(value) for node in unit.nodes for value in (*_worked_on(node), node.outputs[0]))
         first = tiles.size(next(iter(sliced)))
         unit.region = Region(
             inputs=_names(sliced),

@@ -75,7 +75,8 @@ class Tiling:
         if not self.divisible:
             return
         region, sizes = self.region, {name: math.prod(self.shapes[name]) for name in self.sliced}
-        largest = max(sizes.values())
+        tables = {name for step in region.steps for name in step.tables}
+        largest = max((size for name, size in sizes.items() if name not in tables), default=0)
         counts = tile_counts(self.rows, largest * item_bytes, region.share, weight_bytes, device, region.fineness)
         self.rows_per_slice = 1 if self.one_sample else counts[0]
         if counts[1] > 1:
