@@ -85,6 +85,8 @@ class Effects:
 
     def is_pure(self, node: fx.Node) -> bool:
         """Whether only the flow of data and the modes fix the call's place."""
+        if self.is_transformed:
+            return False
         if node.op == "get_attr":
             return True
         is_number = isinstance(example(node), torch.SymInt | torch.SymFloat | torch.SymBool)
@@ -169,7 +171,7 @@ def _raw_name(node: fx.Node) -> str:
 
 
 def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
 
 
 def _written(node: fx.Node) -> list[fx.Node]:

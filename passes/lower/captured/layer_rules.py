@@ -200,7 +200,8 @@ def _interpolate(
         return Use("resize", input, scales=[float(s) for s in each_axis(scale_factor, len(before))], **settings)  # type: ignore[arg-type]
     if all(map(fixed, after)):
         return Use("resize", input, scales=[1.0] * len(after), size=list(map(fixed, after)), **settings)
-    return None
+    factors = [next((k for k in (1, 2, 4, 8) if same(k * a, b)), 0) for a, b in zip(before, after, strict=True)]
+    return Use("resize", input, scales=list(map(float, factors)), **settings) if all(factors) else None
 
 
 @lowers("scaled_dot_product_attention")

@@ -88,6 +88,8 @@ def _pad(site: Site, input: Node, pad: Sequence[int], mode: str = "constant", va
     begins, ends = amounts[-2::-2], amounts[::-2]
     if not rank(input) or begins[0] or ends[0] or (mode != "constant" and len(pad) != 2 * rank(input) - 4):
         return None
+    if not any(pad):
+        return Use("", input)
     return Use("pad", input, padding=begins + ends, mode=mode, value=float(value or 0))
 
 

@@ -33,4 +33,4 @@ def _submodule(node: fx.Node) -> str:
     path = next(reversed((node.meta.get("nn_module_stack") or {}).values()), ("",))[0]
     while (simpler := _GETATTR.sub(r"\1.\2", path)) != path:
         path = simpler
-    return _ITEM.sub(r".\1", _ROOT.sub("", path)).replace("._modules.", ".").strip(".")
+    return _ITEM.sub(r".\1", _ROOT.sub("", path)).replace("._modules.", ".").replace(".__dict__", "").strip(".")

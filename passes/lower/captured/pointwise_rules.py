@@ -115,12 +115,14 @@ def _sum(site: Site, input: Any, other: Any, *, alpha: float = 1) -> Use | None:
 def _product(site: Site, input: Any, other: Any) -> Use | None:
     for x, number in ((input, other), (other, input)):
         if _is_number(number) and is_float(example(x)):
-            return Use("affine", x, scale=number)
+            return Use("", x) if number == 1 else Use("affine", x, scale=number)
     return Use("mul", *pair) if (pair := _by_rows(site, input, other)) else None
 
 
 @lowers("div")
 def _quotient(site: Site, input: Node, other: float) -> Use | None:
+    if other == 1:
+        return Use("", input)
     return Use("divide", input, divisor=other) if _is_number(other) and other else None
 
 
