@@ -1,7 +1,7 @@
 """Questions about one call in a captured graph, and how to run it."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import onnx_ir as ir
@@ -94,11 +94,10 @@ def caller(node: ir.Node, module: fx.GraphModule) -> Callable[..., Any]:
     if call.op == "get_attr":
         return lambda: operator.attrgetter(str(target))(module)
     function = module.get_submodule(str(target)) if call.op == "call_module" else target
+    return lambda *inputs: invoke(call, function, dict(zip(sources, inputs, strict=True)))
 
-    def run(*inputs: Any) -> Any:
-        args, kwargs = fx.node.map_arg((call.args, call.kwargs), dict(zip(sources, inputs, strict=True)).__getitem__)
-        return (
-            getattr(args[0], function)(*args[1:], **kwargs) if isinstance(function, str) else function(*args, **kwargs)
-        )
 
-    return run
+def invoke(call: fx.Node, function: Any, known: Mapping[fx.Node, Any]) -> Any:
+    """`function` is a callable, or a method's name."""
+    args, kwargs = fx.node.map_arg((call.args, call.kwargs), known.__getitem__)
+    return getattr(args[0], function)(*args[1:], **kwargs) if isinstance(function, str) else function(*args, **kwargs)

@@ -147,7 +147,7 @@ class _Converter:
             return False
         is_heavy = bool(use.kernel) and not KERNELS[use.kernel].cheap  # type: ignore[attr-defined]
         is_worthwhile = is_heavy or result.requires_grad or any(x in self.inner for x in read)
-        return is_worthwhile and (result.dim() >= 2 or use.kernel == "linear_cross_entropy")
+        return is_worthwhile and (result.dim() >= 2 or name_of(node) == "cross_entropy")
 
     def _kernel(self, node: fx.Node, use: Use, is_last: bool = False) -> ir.Value:
         """The last kernel of a call also has to give the type that autocast, or an in-place call, gives."""
@@ -219,6 +219,8 @@ class _Converter:
     def _helper_argument(self, node: fx.Node, x: Any) -> Any:
         if isinstance(x, torch.SymInt):
             return self._size(node, x)
+        if isinstance(x, Helper):
+            return self._operand(node, x)
         return self.whole[x] if isinstance(x, fx.Node) else x
 
     def _size(self, node: fx.Node, size: torch.SymInt) -> ir.Value:

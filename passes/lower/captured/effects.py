@@ -18,6 +18,8 @@ _PURE = frozenset([
     "swapaxes", "expand", "expand_as", "repeat", "repeat_interleave", "narrow", "select", "split", "chunk", "unbind",
     "contiguous", "clone", "detach", "to", "float", "double", "half", "bfloat16", "type", "type_as", "size", "numel",
     "arange", "zeros", "ones", "empty", "full", "tensor", "pad",
+    "lt", "le", "gt", "ge", "eq", "ne", "bitwise_and", "bitwise_or", "invert", "cumsum", "diff", "tril", "triu",
+    "new_ones", "new_zeros", "bool", "long",
 ])  # fmt: skip
 _PRIVATE = frozenset([
     "add_", "sub_", "mul_", "div_", "neg_", "relu", "relu_", "relu6", "leaky_relu", "leaky_relu_", "hardtanh",

@@ -5,7 +5,7 @@ from collections import Counter
 
 from torch import fx
 
-_ROOT = re.compile(r"^[LG]\['[^']*'\]")
+_ROOT = re.compile(r"^L\['[^']*'\]")
 _ITEM = re.compile(r"(?:\._modules)?\[['\"]?([^\]'\"]*)['\"]?\]")
 _GETATTR = re.compile(r"getattr\(([^(),]*), '([^']*)'\)")
 
@@ -30,7 +30,8 @@ class Names:
 
 
 def _submodule(node: fx.Node) -> str:
-    path = next(reversed((node.meta.get("nn_module_stack") or {}).values()), ("",))[0]
+    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    path = next((path for path in reversed(paths) if "L[" in path), "")  # a module that is a global has no path
     while (simpler := _GETATTR.sub(r"\1.\2", path)) != path:
         path = simpler
     return _ITEM.sub(r".\1", _ROOT.sub("", path)).replace("._modules.", ".").replace(".__dict__", "").strip(".")

@@ -1,5 +1,6 @@
 """Layers that people write out as several calls, each as one kernel."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.fx import Node
 from comet_graph.passes.lower.captured.calls import example, fixed, is_float, name_of, same
 from comet_graph.passes.lower.captured.layer_rules import linear
 from comet_graph.passes.lower.captured.layout_rules import per_axis
+from comet_graph.passes.lower.captured.replayed_loss import replayed_cross_entropy
 from comet_graph.passes.lower.captured.rules import Helper, Site, Use, lowers, rank, shape
 
 # A pattern is a call's name with patterns for its arguments, a number, or a name that captures what stands there.
@@ -127,9 +129,10 @@ def _vocabulary_loss(
         return None
     if site.result.dtype not in _WIDE or (weight is not None and example(weight).requires_grad):
         return None
-    if not (found := _projection(site, input)):
+    private = _projection(site, input)
+    if not (found := private or _projection(dataclasses.replace(site, shares=True), input)):
         return None
-    (hidden, matrix, bias), transposed, steps = found
+    layer, (hidden, matrix, bias), transposed, steps = found
     features, tokens = shape(hidden)[-1], shape(input)[0]
     if not (fixed(shape(input)[1]) or 0) > (fixed(features) or math.inf):
         return None  # the logits are no larger than what they are made from
@@ -137,10 +140,13 @@ def _vocabulary_loss(
         return None
     rows = Helper(token_rows, (hidden, steps), example(hidden), (tokens, features))
     settings = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
+    if not private:
+        given = (input, rows, matrix, bias, target, weight, transposed, example(layer).dtype, settings)
+        return Use("", Helper(replayed_cross_entropy, given, site.result, site.result.shape))
     return Use("linear_cross_entropy", rows, matrix, bias, target, weight, transposed=transposed, **settings)
 
 
-def _projection(site: Site, logits: Node) -> tuple[tuple[Any, ...], int, list[Any]] | None:
+def _projection(site: Site, logits: Node) -> tuple[Node, tuple[Any, ...], int, list[Any]] | None:
     """The linear layer behind the logits, and the indices that picked tokens after it."""
     steps: list[Any] = []
     moves = ("view", "reshape", "flatten", "contiguous", "to", "float", "getitem")
@@ -161,7 +167,7 @@ def _projection(site: Site, logits: Node) -> tuple[tuple[Any, ...], int, list[An
         return None
     hidden, matrix, bias = (*layer.args, None)[:3]
     use = linear(hidden, matrix, bias, int(name_of(layer) == "matmul"))  # type: ignore[arg-type]
-    return use and (use.inputs, use.attributes["transposed"], steps)
+    return use and (layer, use.inputs, use.attributes["transposed"], steps)
 
 
 def _is_reshaped(site: Site, logits: Any) -> bool:

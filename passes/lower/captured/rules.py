@@ -48,6 +48,7 @@ class Site:
 
     node: fx.Node
     effects: Effects
+    shares: bool = False  # whether a pattern may look behind values that others read too
 
     @property
     def name(self) -> str:
@@ -68,7 +69,7 @@ class Site:
 
     def _is_inner(self, node: Any) -> bool:
         effects = self.effects
-        if not isinstance(node, fx.Node) or len(node.users) > 1 or not node.args:
+        if not isinstance(node, fx.Node) or (len(node.users) > 1 and not self.shares) or not node.args:
             return False
         is_untouched = not effects.is_written(node) and not effects.meets_writes(node)
         return is_untouched and effects.segment[node] == effects.segment[self.node]

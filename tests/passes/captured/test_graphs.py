@@ -231,16 +231,15 @@ def test_random_programs(seed):
         return values[-1] + values[-2], values[len(values) // 2]
 
     program = []
-    while len(program) < 10:
+    for _ in range(12):
         count = len(program) + 1
         program.append((draw.choice(STEPS), max(draw.randrange(count), draw.randrange(count)), draw.randrange(count)))
         try:
-            module = Layers(run)
-            sum(y.sum() for y in module(image())).backward()
+            sum(y.sum() for y in Layers(run)(image())).backward()
         except RuntimeError:  # plain PyTorch refuses that write
             program.pop()
     print([(STEPS.index(step), a, b) for step, a, b in program])
-    check(module, image(), tolerance=1e-3)
+    check(Layers(run), image(), tolerance=1e-3)
 
 
 def rms_norm(x, weight):
@@ -308,10 +307,19 @@ def test_logits_with_another_reader_exist():
         return F.cross_entropy(logits, labels), logits
 
     planned = check(head, torch.randn(5, 3, requires_grad=True), torch.randn(9, 3), torch.randint(9, (5,)))
-    assert planned.kernels == ["linear"]
+    assert planned.kernels == ["linear"] and "replayed_cross_entropy" in planned.opaque
 
 
-def test_one_plan_serves_every_size_and_sizes_end_no_region():
+@pytest.mark.parametrize(("offset", "is_causal"), [(0, True), (1, False)])
+def test_a_causal_mask_is_never_made(offset, is_causal):
+    def attend(x):
+        places = torch.arange(6)
+        return F.scaled_dot_product_attention(x, x, x, (places <= places[:, None] + offset).expand(2, 1, 6, 6))
+
+    assert (check(attend, image()).opaque == ["as_plain"]) == is_causal
+
+
+def test_one_plan_serves_every_size_and_reading_a_size_makes_no_value_whole():
     def heads(s, x):
         y = s.a(x).relu()
         y = F.interpolate(y, size=(2 * y.size(2), 2 * y.shape[3]))
@@ -324,8 +332,7 @@ def test_one_plan_serves_every_size_and_sizes_end_no_region():
     for shape in ((2, 4, 5, 7), (3, 4, 9, 6)):
         x = [torch.randn(shape, requires_grad=True)]
         assert_same(observe(planned, x, [module.a.weight]), observe(module, x, [module.a.weight]), 1e-4)
-    print([[n.name for n in u.nodes] for u in planned.plans[0].units])
-    assert [len(plan.regions) for plan in planned.plans] == [1]
+    assert len(planned.plans) == planned.opaque.count("as_plain") == 1
 
 
 def test_edges_are_named_after_their_submodule():

@@ -350,15 +350,16 @@ def vocabulary_loss(d):
         "reduction": d.pick("mean", "sum", "none"),
         "label_smoothing": d.pick(0.0, 0.2),
     }
-    labels, shifts = torch.randint(20, (2, 9)), d.flag()
+    labels, shifts, returns = torch.randint(20, (2, 9)), d.flag(), d.flag()
     labels[:, : d.pick(0, 3, 9)] = options["ignore_index"]
     classes = d.pick(None, torch.rand(20, dtype=d.dtype))
 
     def loss(x, weight, bias, labels, classes):
-        logits = F.linear(x, weight, bias).to(d.dtype)
+        returned = F.linear(x, weight, bias)
+        logits = returned.to(d.dtype)
         if shifts:
             logits, labels = logits[..., :-1, :].contiguous(), labels[:, 1:]
-        return F.cross_entropy(logits.reshape(-1, 20), labels.flatten(), classes, **options)
+        return F.cross_entropy(logits.reshape(-1, 20), labels.flatten(), classes, **options), [returned] * returns
 
     return call(loss, d.tensor(2, 9, 6, scales=(1, 30)), d.weight(20, 6), d.pick(None, d.weight(20)), labels, classes)
 

@@ -1,0 +1,54 @@
+"""Cross-entropy on logits that exist anyway. It keeps the projection's input, and makes the logits again in backward."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from comet_graph.runtime.regions.slices import split
+
+_TILES, _LEAST_TOKENS = 12, 32
+
+
+def replayed_cross_entropy(
+    logits: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, classes: Tensor | None,
+    transposed: int, dtype: torch.dtype, options: dict[str, Any],
+) -> Tensor:  # fmt: skip
+    """`dtype` is the type that the projection ran in."""
+    return _Loss.apply(logits, hidden, weight.t() if transposed else weight, bias, labels, classes, dtype, options)  # type: ignore[no-any-return]
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, *rest: Any) -> Tensor:
+        *tensors, ctx.dtype, options = rest
+        ctx.save_for_backward(*tensors)
+        labels, classes = tensors[3:]
+        ctx.tiles = [slice(*span) for span in split(len(logits), max(len(logits) // _TILES, _LEAST_TOKENS))]
+        ctx.options, ctx.shape, ctx.given = options | {"reduction": "none"}, logits.shape, logits.dtype
+        losses = torch.cat([_per_token(logits[rows], labels[rows], classes, ctx.options) for rows in ctx.tiles])
+        ctx.divisor = 1
+        if options["reduction"] == "mean":
+            counted = labels != options["ignore_index"]
+            ctx.divisor = (counted if classes is None else classes[labels * counted] * counted).sum()
+        return losses if options["reduction"] == "none" else losses.sum() / ctx.divisor
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *layer, labels, classes = ctx.saved_tensors
+        is_traced = torch.is_grad_enabled()
+        hidden, weight, bias = (x if x is None else x.to(ctx.dtype) for x in layer)
+        shares = torch.where(labels != ctx.options["ignore_index"], grad / ctx.divisor, 0)
+        result = hidden.new_empty(ctx.shape, dtype=ctx.given)
+        for rows in ctx.tiles:
+            with torch.autocast(grad.device.type, enabled=False):
+                logits = F.linear(hidden[rows], weight, bias).requires_grad_()
+                with torch.enable_grad():
+                    losses = _per_token(logits, labels[rows], classes, ctx.options)
+            result[rows] = torch.autograd.grad(losses, logits, shares[rows], create_graph=is_traced)[0]
+        return result, *[None] * 7
+
+
+def _per_token(logits: Tensor, labels: Tensor, classes: Tensor | None, options: dict[str, Any]) -> Tensor:
+    return F.cross_entropy(logits.to(torch.promote_types(logits.dtype, torch.float32)), labels, classes, **options)
