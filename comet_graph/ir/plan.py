@@ -55,7 +55,7 @@ class Plan:
     batch: int  # that the estimates are for
     effort: Effort = Effort.USUAL
     tile_batch: int | None = None  # the batch that regions are formed for; the passes choose it if it isn't given
-    is_partial: bool = False  # other graphs of the same module may hold the edges that an error bound names
+    is_partial: bool = False  # a captured graph, which may be one of several in its module
     units: list[Unit] = field(default_factory=list)  # in forward order
     readers: dict[str, list[ir.Node]] = field(default_factory=dict)  # by value, the nodes whose backward reads it
     held_elsewhere: dict[str, str] = field(default_factory=dict)  # values that compression wouldn't free, and why

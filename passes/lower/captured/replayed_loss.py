@@ -1,4 +1,4 @@
-"""Cross-entropy on logits that exist anyway. It keeps the projection's input, and makes the logits again in backward."""
+"""Cross-entropy on logits that exist anyway. It keeps the projection's input, and backward makes them again."""
 
 from typing import Any
 
