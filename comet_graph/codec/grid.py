@@ -27,6 +27,8 @@ class Symbols(enum.Enum):
     SIGNED = 1  # t == 0 has its own symbol, and the sign of t is exact
     SPLIT = 2  # whether t > 0 is exact, and t <= 0 may have a wider step
 
+    __hash__ = object.__hash__  # Enum's own is slow, and every launch looks a kernel up by this
+
 
 @dataclass(frozen=True)
 class Grid:

@@ -94,6 +94,6 @@ class Region:
     tilings: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
     schedules: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
-    @property
+    @functools.cached_property
     def arguments(self) -> tuple[str, ...]:
         return (*self.inputs, *self.shared)

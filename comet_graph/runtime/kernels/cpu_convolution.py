@@ -70,13 +70,14 @@ def _misses_onednn(x: Tensor, geometry: Geometry) -> bool:
 
 def _prefers_channels_first(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
     """For the weight's gradient."""
-    if x.is_cpu and max(geometry.stride) > 1 and math.prod(weight.shape[2:]) == 1 and min(weight.shape[:2]) < _BLOCK:
+    if max(geometry.stride) > 1 and x.is_cpu and math.prod(weight.shape[2:]) == 1 and min(weight.shape[:2]) < _BLOCK:
         return True  # in channels-last, oneDNN gets these wrong and writes past its buffer
     # With AVX2, channels-last falls to a third of the speed as an image leaves the cache.
-    if not _HAS_AVX2_ONLY or x.dim() != 4 or geometry.transposed or geometry.groups > 1 or not suits_onednn(x):
+    (outputs, inputs, *window), shape = weight.shape, x.shape
+    if not _HAS_AVX2_ONLY or inputs < _MANY_CHANNELS or len(shape) != 4 or geometry.transposed or geometry.groups > 1:
         return False
-    is_large = math.prod(x.shape[1:]) >= _LARGE_IMAGE and weight.shape[1] >= _MANY_CHANNELS
-    return is_large and weight.shape[0] >= _MANY_CHANNELS / 2 and math.prod(weight.shape[2:]) > 1
+    is_large = math.prod(shape[1:]) >= _LARGE_IMAGE and outputs >= _MANY_CHANNELS / 2
+    return is_large and math.prod(window) > 1 and suits_onednn(x)
 
 
 def _channels_first_weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:

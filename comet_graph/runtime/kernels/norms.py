@@ -6,7 +6,7 @@ constants while it gathers partial sums, and then adds a correction for the grad
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ _norm_backward = torch.ops.aten.native_batch_norm_backward.default
 
 
 def _row(vector: Vector) -> Any:
-    return property(lambda statistics: statistics.rows[vector])
+    return property(lambda statistics: statistics.row(vector))
 
 
 @dataclass(eq=False)
@@ -43,12 +43,15 @@ class Statistics:
     table: Tensor
     eps: float
     count: int  # values per channel
-
-    def __post_init__(self) -> None:
-        self.rows = self.table.unbind()
+    _rows: dict[Vector, Tensor] = field(default_factory=dict)
 
     mean, var, inverse_std = _row(Vector.MEAN), _row(Vector.VARIANCE), _row(Vector.INVERSE_STD)
     weight, bias, gain = _row(Vector.WEIGHT), _row(Vector.BIAS), _row(Vector.GAIN)
+
+    def row(self, vector: Vector) -> Tensor:
+        if vector not in self._rows:
+            self._rows[vector] = self.table.select(0, vector)
+        return self._rows[vector]
 
     def fuses(self, x: Tensor, addend: Tensor | None = None) -> bool:
         return self.table.dtype == torch.float32 and codec.fuses(x, addend)

@@ -171,7 +171,7 @@ class Run:
             if isinstance(code, Normalised) and code.norm is self.calls[norm].kernel:
                 return NormOutput(code, rectify=norm != index)
         call = self.calls[index]
-        return Derived(call, [None if name is None else self.sources[name] for name in call.step.inputs])
+        return Derived(call, [self.sources.get(name or "") for name in call.step.inputs])
 
     def _share_sources(self, storage: Storage) -> None:
         if not self.tiling.ragged:

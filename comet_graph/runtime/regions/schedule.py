@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from comet_graph.runtime.kernels import Kernel
 from comet_graph.runtime.kernels.gates import SignedRelu
-from comet_graph.runtime.kernels.norms import LiveNorm, TiledGroupNorm
+from comet_graph.runtime.kernels.norms import BatchNorm, LiveNorm, TiledGroupNorm
 from comet_graph.runtime.kernels.smooth import GroupNorm
 from comet_graph.runtime.spec import DERIVED, Edge, Region, Step
 
@@ -24,7 +24,8 @@ class Schedule:
         self.needed.update(name for name in region.outputs if name in self.flows and self.is_derived(name))
         for step in reversed(region.steps):
             if step.output in self.needed and self.is_derived(step.output):
-                self.needed.update(name for name in step.inputs if name is not None)
+                inputs = step.inputs[:1] if isinstance(step.prototype, BatchNorm) else step.inputs  # it has a table
+                self.needed.update(name for name in inputs if name is not None)
         self.needs_for_sums = self._needs_for_sums()
 
     def _add(self, step: Step) -> None:

@@ -53,6 +53,9 @@ class Script:
         self.savings = self._savings()
         steps = schedule.region.steps
         self.layer_outputs = {step.output for step in steps if isinstance(step.prototype, Weighted)}
+        region, read = schedule.region, schedule.needed & tiling.shared
+        self.read_weights = [(position, name) for position, name in enumerate(region.arguments) if name in read]
+        self.constant_outputs = [position for position, name in enumerate(region.outputs) if name not in schedule.flows]
         self.backward = self._reversed(schedule.needs)
         self.backward_for_sums = schedule.needs_for_sums and self._reversed(schedule.needs_for_sums)
 

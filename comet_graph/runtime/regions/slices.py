@@ -140,7 +140,7 @@ def address(tensor: Tensor) -> int:
 
 def has_data(tensor: Tensor) -> bool:
     """False for meta and fake tensors."""
-    return tensor.untyped_storage().device.type != "meta"
+    return not tensor.is_meta if type(tensor) is Tensor else tensor.untyped_storage().device.type != "meta"
 
 
 def tensor_bytes(tensor: Tensor) -> int:

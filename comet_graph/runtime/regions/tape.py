@@ -18,9 +18,11 @@ from comet_graph.runtime.regions.forward import Run
 from comet_graph.runtime.regions.schedule import schedule_for
 from comet_graph.runtime.regions.slices import Part, address, has_data
 from comet_graph.runtime.spec import Budget, Edge, Region
-from comet_graph.runtime.storage.saved import LEAST_BYTES, SavedValues
+from comet_graph.runtime.storage.saved import SavedValues
 from comet_graph.runtime.storage.sources import Coded, Kept, Normalised, Source, Stored
 from comet_graph.runtime.storage.spill import SpillStore
+
+_AS_IT_IS = contextlib.nullcontext()
 
 
 class Tape:
@@ -36,7 +38,6 @@ class Tape:
         self.training = training
         self.budget = None if self.current.exact else budget
         self.batch = batch
-        self.autocast: torch.dtype | None = None
         self.sources: dict[str, Source] = {}  # what later regions may read without storing it again
         self.pinned: set[int] = set()  # addresses of memory that must not be overwritten
         self.resident: deque[Stored] = deque()  # under a budget: what could be spilled, oldest first
@@ -47,23 +48,28 @@ class Tape:
 
     def run(self, region: Region, *tensors: Tensor) -> Any:
         """The region's output, or a tuple if it has several."""
-        device = tensors[0].device.type
-        if device != "cpu" or not all(x.is_cpu for x in tensors):  # values made from shapes start on the CPU
-            tensors = _on_one_device(region, tensors)
-            device = tensors[0].device.type
-        casting = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-        self.autocast = torch.get_autocast_dtype(device) if casting else None
-        needs = [x.requires_grad and torch.is_grad_enabled() for x in tensors]
-        run = Run(schedule_for(region, self.edges, needs, self.training), tensors, self.autocast)
-        with _without_autocast(device):
-            if any(needs):
-                self.saved.collect(region.inputs[0], tensors)
-                self.current.see_weights(tensors[len(region.inputs) :])
-                self._make_room(region)
-                outputs = _RegionNode.apply(self, run, *tensors)
-                self._settle(run, tensors, outputs)
-            else:
-                outputs = run.forward(self, [x.detach() for x in tensors])
+        device = "cpu"
+        for x in tensors:
+            if not x.is_cpu:  # values made from shapes start on the CPU
+                tensors, device = _on_one_device(region, tensors, x.device), x.device.type
+                break
+        if not _autocast_is_on(device):
+            return self._run(region, tensors, None)
+        dtype = torch.get_autocast_dtype(device)
+        with torch.autocast(device, enabled=False):
+            return self._run(region, tensors, dtype)
+
+    def _run(self, region: Region, tensors: Sequence[Tensor], autocast: torch.dtype | None) -> Any:
+        needs = [x.requires_grad for x in tensors] if torch.is_grad_enabled() else [False] * len(tensors)
+        run = Run(schedule_for(region, self.edges, needs, self.training), tensors, autocast)
+        if True in needs:
+            self.saved.collect(region.inputs[0], tensors)
+            if self.budget is not None:
+                self._make_room(region, self.budget)
+            outputs = _RegionNode.apply(self, run, *tensors)
+            self._settle(run, tensors, outputs)
+        else:
+            outputs = run.forward(self, [x.detach() for x in tensors])
         return outputs if len(outputs) > 1 else outputs[0]
 
     def open(self, name: str, norm: LiveNorm | None, exact: bool) -> Stored:
@@ -91,15 +97,15 @@ class Tape:
         if self.current.exact:
             self.pinned.update(address(x) for x in tensors)
             return
-        node = next((y.grad_fn for y in outputs if y.grad_fn is not None), None)
-        if node is not None:
-            self.saved.skip(node)
-            if tensors[0].is_cpu:  # elsewhere sizes arrive late, and backward collects them
-                _meter(node)
-        for name, x in zip(run.region.arguments, tensors, strict=True):
-            is_minor = type(x) is not Tensor or (x.grad_fn is None and x.nbytes < LEAST_BYTES)  # a weight, a statistic
-            if not is_minor and name in run.shared and name in run.schedule.needed:
-                self.saved.note(name, x)
+        for y in outputs:
+            if (node := y.grad_fn) is not None:
+                self.saved.skip(node)
+                if y.is_cpu:  # elsewhere sizes arrive late, and backward collects them
+                    _meter(node)
+                break
+        for position, name in run.script.read_weights:
+            if type(tensors[position]) is Tensor:
+                self.saved.note(name, tensors[position])
         if self.last_run is not None:
             run.earlier = self.last_run.leaves
         self.last_run = run
@@ -110,17 +116,17 @@ class Tape:
                 for x in stored.chunks.items.values():
                     self.saved.leave_out(x)
 
-    def _make_room(self, region: Region) -> None:
+    def _make_room(self, region: Region, budget: Budget) -> None:
         """Spill the oldest values if the data has compressed worse than planned."""
-        if self.budget is None or self.last_run is None:
+        if self.last_run is None:
             return
         self.unspillable_bytes += sum(call.kernel.mask_bytes() for call in self.last_run.calls)
         for name, stored in self.last_run.stored.items():
             if name in self.edges and not stored.spilled:
                 self.resident.append(stored)
                 self.resident_bytes += stored.allocated_bytes
-        working = region.working_bytes * self.batch / self.budget.batch
-        room = self.budget.room - working - self.unspillable_bytes
+        working = region.working_bytes * self.batch / budget.batch
+        room = budget.room - working - self.unspillable_bytes
         if self.resident_bytes > room:  # exact sizes wait for a GPU, so only ask when the estimate is too high
             self.resident_bytes = sum(stored.nbytes for stored in self.resident)
         while self.resident_bytes > room and self.resident:
@@ -132,19 +138,17 @@ class Tape:
 class _RegionNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tape: Tape, run: Run, *tensors: Tensor) -> tuple[Tensor, ...]:
-        region = run.region
         ctx.run, ctx.current, ctx.is_metered = run, tape.current, False
         if tape.current.exact:  # every argument is saved, for double backward
             tape.pinned.update(address(x) for x in tensors)
             ctx.save_for_backward(*tensors)
         else:  # so that autograd notices a weight that changes before backward
-            changeable = run.schedule.needed & run.shared
-            ctx.save_for_backward(*(x for name, x in zip(region.arguments, tensors, strict=True) if name in changeable))
+            ctx.save_for_backward(*[tensors[position] for position, _ in run.script.read_weights])
         # Autograd forbids changing a function's output in place if that is a view.
-        outputs = tuple(y.detach() if y._is_view() else y for y in run.forward(tape, tensors))
+        outputs = tuple([y.detach() if y._is_view() else y for y in run.forward(tape, tensors)])
         ctx.set_materialize_grads(False)
-        constant = [y for name, y in zip(region.outputs, outputs, strict=True) if name not in run.schedule.flows]
-        ctx.mark_non_differentiable(*constant)
+        if run.script.constant_outputs:
+            ctx.mark_non_differentiable(*[outputs[position] for position in run.script.constant_outputs])
         return outputs
 
     @staticmethod
@@ -160,17 +164,19 @@ class _RegionNode(torch.autograd.Function):
         incoming = {name: grad for name, grad in zip(region.outputs, grads, strict=True) if grad is not None}
         results: Mapping[str, Tensor] = {}
         if incoming:
-            if not (ctx.is_metered or current.exact) and has_data(next(iter(incoming.values()))):
+            first = next(iter(incoming.values()))
+            has_values, device = has_data(first), "cpu" if first.is_cpu else first.device.type
+            if has_values and not (ctx.is_metered or current.exact):
                 _meter(ctx)
-            with _without_autocast(next(iter(incoming.values())).device.type):
-                results = _differentiate(run, current, tensors, incoming)
+            with torch.autocast(device, enabled=False) if _autocast_is_on(device) else _AS_IT_IS:
+                results = _differentiate(run, current, tensors, incoming, has_values)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.run = None
-        return (None, None, *(results.get(name) for name in region.arguments))
+        return (None, None, *map(results.get, region.arguments))
 
 
 def _differentiate(
-    run: Run, current: Pass, tensors: Sequence[Tensor], incoming: Mapping[str, Tensor]
+    run: Run, current: Pass, tensors: Sequence[Tensor], incoming: Mapping[str, Tensor], has_values: bool
 ) -> Mapping[str, Tensor]:
     if torch.is_grad_enabled():
         if not current.exact:
@@ -183,16 +189,15 @@ def _differentiate(
         stored.fetch()
     for stored in run.earlier:
         stored.prefetch()
-    has_no_data = not has_data(next(iter(incoming.values())))
-    return Backward(run, current.enter_backward(has_no_data)).gradients(incoming)
+    return Backward(run, current.enter_backward(not has_values)).gradients(incoming)
 
 
-def _on_one_device(region: Region, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    device = next(x.device for x in tensors if not x.is_cpu)
-    for name, x in zip(region.arguments, tensors, strict=True):
-        if x.device != device and isinstance(x, torch.nn.Parameter):
+def _on_one_device(region: Region, tensors: tuple[Tensor, ...], device: torch.device) -> tuple[Tensor, ...]:
+    strays = [(name, x) for name, x in zip(region.arguments, tensors, strict=True) if x.device != device]
+    for name, x in strays:
+        if isinstance(x, torch.nn.Parameter):
             raise CometError(f"{name!r} is on {x.device}, but its input is on {device}. Call net.to('{device}').")
-    return tuple(x.to(device, non_blocking=True) for x in tensors)
+    return tuple(x.to(device, non_blocking=x.is_cpu) for x in tensors) if strays else tensors
 
 
 def _meter(node: Any) -> None:
@@ -201,12 +206,11 @@ def _meter(node: Any) -> None:
     for name, stored in node.run.stored.items():
         raw, held = manager.usage.get(name, (0, 0))
         manager.usage[name] = (raw + stored.raw_bytes, held + stored.expected_bytes)
-    for call in node.run.calls:
+    for index in node.run.script.stateful:
+        call = node.run.calls[index]
         if noted := call.kernel.mask_bytes():
             manager.mask_bytes[call.step.output] = manager.mask_bytes.get(call.step.output, 0) + noted
 
 
-def _without_autocast(device: str) -> contextlib.AbstractContextManager[Any]:
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        return torch.autocast(device, enabled=False)
-    return contextlib.nullcontext()
+def _autocast_is_on(device: str) -> bool:
+    return (device == "cpu" or torch.amp.is_autocast_available(device)) and torch.is_autocast_enabled(device)

@@ -256,6 +256,8 @@ def _unit(x: Tensor, is_gate: bool) -> Tensor:
 
 
 def _is_activation(tensor: Tensor) -> bool:
+    if type(tensor) is Tensor and tensor._base is None:  # asking whether something is a Parameter is slow
+        return tensor.layout is torch.strided and not tensor.is_nested
     if isinstance(tensor, nn.Parameter) or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return False
     return tensor.layout is torch.strided and not tensor.is_nested and not isinstance(tensor._base, nn.Parameter)

@@ -228,7 +228,7 @@ class Normalised(Coded):
         return [statistics.table[Vector.UNITS].float() for statistics in self.norm.sets]
 
     def vector(self, part: Part, vector: Vector) -> Tensor:
-        return self.norm.sets[self.norm.place(part)].rows[vector]
+        return self.norm.sets[self.norm.place(part)].row(vector)
 
     def unit(self, part: Part, value: Tensor) -> Tensor | float:
         return self.vector(part, Vector.UNITS).float()
