@@ -12,6 +12,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -178,6 +179,23 @@ class _CountedBackend:
         return counted
 
 
+def _fused_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """One launch, as on a GPU. Meta tensors would otherwise take the unfused route."""
+    bias = None if attn_mask is None else attn_mask.to(query.dtype).expand(*query.shape[:-1], key.shape[-2])
+    key, value = key.to(query.dtype), value.to(query.dtype)
+    attend = torch.ops.aten._scaled_dot_product_efficient_attention
+    return attend(query, key, value, bias, True, dropout_p, is_causal, scale=scale)[0]
+
+
 @contextlib.contextmanager
 def stand_in_gpu() -> Iterator[Gpu]:
     gpu = Gpu()
@@ -195,6 +213,7 @@ def stand_in_gpu() -> Iterator[Gpu]:
         (torch.cuda, "Event", lambda: _Event(gpu)),
         (torch.cuda, "get_device_capability", lambda index: (9, 0)),
         (torch.cuda, "is_current_stream_capturing", lambda: False),
+        (F, "scaled_dot_product_attention", _fused_attention),
     )
     with contextlib.ExitStack() as stack:
         for patch in patches:

@@ -78,18 +78,25 @@ def _role(value: ir.Value, on_host: set[ir.Value]) -> str:
 
 
 def _host_values(graph: ir.Graph) -> set[ir.Value]:
-    """Values that only ever become shapes, axes and the like. On the CPU, reading them doesn't stall a GPU."""
+    """Values that shapes, axes and the like come from. On the CPU, reading them doesn't stall a GPU."""
     found: set[ir.Value] = set()
-
-    def only_for_host(value: ir.Value) -> bool:
-        return not value.is_graph_output() and all(
-            not is_kernel(node) and (position in generic.host_inputs(node) or set(present(node.outputs)) <= found)
-            for node, position in value.uses()
-        )
-
     for node in reversed(graph):
-        found.update(filter(only_for_host, node.outputs))
-    return found | set(filter(only_for_host, graph.initializers.values()))
+        if is_kernel(node):
+            continue
+        feeds_host = node.op_type not in ("Shape", "Size") and not found.isdisjoint(node.outputs)
+        inputs = enumerate(node.inputs)
+        found.update(x for position, x in inputs if x and (feeds_host or position in generic.host_inputs(node)))
+    # One that is data too is sent over on every step, which waits for nothing.
+    return {x for x in found if not x.is_graph_output() and (is_inline(x) or found.issuperset(_made_from(x)))}
+
+
+def _made_from(value: ir.Value) -> list[ir.Value]:
+    return [
+        y
+        for node, position in value.uses()
+        if is_kernel(node) or position not in generic.host_inputs(node)
+        for y in node.outputs
+    ]
 
 
 def _constant(value: ir.Value, host: bool) -> str:

@@ -50,7 +50,9 @@ def _stored_behind(schedule: Schedule, behind: dict[str, set[str]]) -> set[str]:
     for name in (*schedule.region.arguments, *schedule.producers):
         if name in schedule.needed:
             if schedule.is_derived(name):
-                behind[name] = set().union(*(behind[parent] for parent in schedule.producers[name].inputs if parent))
+                behind[name] = set().union(
+                    *(behind.get(parent or "", ()) for parent in schedule.producers[name].inputs)
+                )
             found |= behind.setdefault(name, {name})
     return found
 

@@ -95,13 +95,16 @@ def test_offloading_and_fetching(x):
 
 
 @pytest.mark.filterwarnings("ignore:.*folded", "ignore:.*prototype")
-def test_a_settled_step_reads_nothing_back(tmp_path):
+def test_a_settled_step_reads_nothing_back(tmp_path, monkeypatch):
     require_gpus()
     twin = resnet()
     net, batches = twin.rewrite(tmp_path).cuda(), [twin.batch(seed).cuda() for seed in range(12)]
     try:
         for step, batch in enumerate(batches):
-            torch.cuda.set_sync_debug_mode("error" if step == len(batches) - 1 else "default")
+            if step == len(batches) - 1:
+                torch.cuda.set_sync_debug_mode("error")  # which doesn't see the next two
+                monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: event.query() or pytest.fail("wait"))
+                monkeypatch.setattr(torch.cuda.Stream, "synchronize", lambda stream: pytest.fail("wait"))
             net(batch).square().mean().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")

@@ -99,7 +99,8 @@ class LinearCrossEntropy(Kernel):
         divisor = own.sum() if self.reduction == "mean" else own.new_ones(())
         own = own * (1 - smoothing)
         factors = torch.where(counted, (1 if grad is None else grad.reshape(-1, 1)) / divisor, 0)
-        losses = torch.empty_like(own)
+        totals, pulls = (own + spread.sum()) * factors, -own * factors
+        picked, smoothed = torch.empty_like(own), torch.zeros_like(own)
         dx = torch.empty_like(x) if needs[0] else None
         dw = torch.zeros_like(weight, dtype=wide) if needs[1] else None
         db = torch.zeros_like(bias, dtype=wide) if needs[2] else None
@@ -107,15 +108,15 @@ class LinearCrossEntropy(Kernel):
             rows = slice(*span)
             scores = F.linear(x[rows], weight, bias).to(wide)
             torch.log_softmax(scores, 1, out=scores)
-            losses[rows] = -own[rows] * scores.gather(1, targets[rows])
+            torch.gather(scores, 1, targets[rows], out=picked[rows])
             if smoothing:
-                losses[rows] -= (scores @ spread)[:, None]
+                smoothed[rows, 0] = scores @ spread
             if not any(needs):
                 continue
-            scores.exp_().mul_((own[rows] + spread.sum()) * factors[rows])
+            scores.exp_().mul_(totals[rows])
             if smoothing:
                 scores.addr_(factors[rows, 0], spread, alpha=-1)
-            scores = scores.scatter_add_(1, targets[rows], -own[rows] * factors[rows]).to(x.dtype)
+            scores = scores.scatter_add_(1, targets[rows], pulls[rows]).to(x.dtype)
             if dx is not None:
                 torch.mm(scores, weight, out=dx[rows])
             if dw is not None:
@@ -123,7 +124,7 @@ class LinearCrossEntropy(Kernel):
             if db is not None:
                 db += scores.sum(0, dtype=wide)
             del scores
-        losses = torch.where(counted, losses, 0)
+        losses = torch.where(counted, -own * picked - smoothed, 0)
         loss = losses.view(labels.shape) if self.reduction == "none" else losses.sum() / divisor
         return [
             loss,
@@ -142,5 +143,6 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     if total.dtype == a.dtype:
         total.addmm_(a, b)
         return
-    for band, rows in zip(total.chunk(8), a.chunk(8), strict=True):
+    count = -(-total.numel() * a.element_size() // least_tile_bytes(a.device.type))
+    for band, rows in zip(total.chunk(count), a.chunk(count), strict=True):
         band += rows @ b

@@ -8,6 +8,8 @@ from typing import Any, TypeVar, cast
 
 from torch import Tensor
 
+from comet_graph.runtime.transfers import moved_to
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -64,4 +66,4 @@ def _on_one_device(inputs: Sequence[Any], host: tuple[int, ...]) -> Sequence[Any
     device = next((x.device for x in data.values() if not x.is_cpu), None)
     if device is None:
         return inputs
-    return [x.to(device) if i in data else x for i, x in enumerate(inputs)]
+    return [moved_to(x, device) if i in data else x for i, x in enumerate(inputs)]

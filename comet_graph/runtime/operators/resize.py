@@ -10,6 +10,7 @@ from torch import Tensor
 
 from comet_graph.runtime.operators.common import along, ints, widened
 from comet_graph.runtime.operators.registry import operator
+from comet_graph.runtime.transfers import moved_to
 
 Coordinates = Literal[
     "half_pixel",
@@ -56,7 +57,7 @@ def Resize(
         if crops:
             outside.append(along((source < 0) | (source > length - 1), axis, x.ndim))
     for mask in outside:
-        y = y.masked_fill(mask.to(x.device), extrapolation_value)
+        y = y.masked_fill(moved_to(mask, x.device), extrapolation_value)
     if y.dtype != x.dtype:
         y = y.round().clamp(torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max).to(x.dtype)
     return y
@@ -140,11 +141,11 @@ def _nearest(source: Tensor, rounding: str) -> Tensor:
 
 
 def blend(x: Tensor, axis: int, indices: Tensor, weights: Tensor | None) -> Tensor:
-    indices = indices.to(x.device)
+    indices = moved_to(indices, x.device)
     y = x.index_select(axis, indices[0])
     if weights is None:
         return y
-    weights = weights.to(x.dtype).to(x.device)
+    weights = moved_to(weights.to(x.dtype), x.device)
     y = y * along(weights[0], axis, x.ndim)
     for index, weight in zip(indices[1:], weights[1:], strict=True):
         y = y.addcmul(x.index_select(axis, index), along(weight, axis, x.ndim))

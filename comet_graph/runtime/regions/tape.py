@@ -21,6 +21,7 @@ from comet_graph.runtime.spec import Budget, Edge, Region
 from comet_graph.runtime.storage.saved import SavedValues
 from comet_graph.runtime.storage.sources import Coded, Kept, Normalised, Source, Stored
 from comet_graph.runtime.storage.spill import SpillStore
+from comet_graph.runtime.transfers import moved_to
 
 _AS_IT_IS = contextlib.nullcontext()
 
@@ -197,7 +198,7 @@ def _on_one_device(region: Region, tensors: tuple[Tensor, ...], device: torch.de
     for name, x in strays:
         if isinstance(x, torch.nn.Parameter):
             raise CometError(f"{name!r} is on {x.device}, but its input is on {device}. Call net.to('{device}').")
-    return tuple(x.to(device, non_blocking=x.is_cpu) for x in tensors) if strays else tensors
+    return tuple(moved_to(x, device) for x in tensors) if strays else tensors
 
 
 def _meter(node: Any) -> None:
