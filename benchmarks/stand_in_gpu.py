@@ -95,6 +95,11 @@ class _TorchCalls(TorchDispatchMode):
         super().__init__()
         self.gpu = gpu
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or Dynamo would leave a wrapped module as it is."""
+        return True
+
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         start, name, kwargs = time.process_time(), function.overloadpacket.__name__, kwargs or {}
         given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
