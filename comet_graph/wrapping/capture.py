@@ -6,16 +6,20 @@ import itertools
 import logging
 import re
 import types
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, fx, nn
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables.misc import DebuggingVariable
 
 from comet_graph.errors import first_line
 from comet_graph.wrapping.outputs import Keys, without_others
 from comet_graph.wrapping.replays import replace_calls
+from comet_graph.wrapping.ties import mark_tied_tables
 
 _SETTINGS = {
     "skip_nnmodule_hook_guards": False,  # or a hook that is added later would be ignored
@@ -34,6 +38,7 @@ _SETTINGS = {
 }
 # Where PyTorch can, it keeps our captures from counting towards the limit of the user's own torch.compile.
 _ISOLATED = {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
+_LOGGING = ("debug", "info", "warning", "error", "log", "info_once", "warning_once", "warning_advice")
 _SERIAL = itertools.count()
 
 
@@ -51,10 +56,15 @@ class Graph:
     """A captured graph. Its weights are arguments, so after a graph break it may serve many equal submodules."""
 
     def __init__(self, module: fx.GraphModule, example_inputs: Sequence[Any]) -> None:
+        self.tied = mark_tied_tables(module)
         replace_calls(module)
         self.module = module
         ending = getattr(module, "compile_subgraph_reason", None)
         self.break_reason = _describe(ending) if ending is not None and ending.graph_break else None
+        frame = InstructionTranslator.current_tx().f_code
+        self.is_whole = self.break_reason is None and frame.co_filename == __file__  # it holds all of the call
+        # Regions can't be differentiated twice once they have compressed.
+        self.precedes_backward = bool(re.search(r"autograd\.grad|\.backward\(", ending.reason if ending else ""))
         self.placeholders = module.graph.find_nodes(op="placeholder", sort=False)
         self.subclasses = {
             position: type(x)
@@ -100,12 +110,24 @@ def new_entry() -> Callable[..., Any]:
 @contextlib.contextmanager
 def capturing(call: Listener, floats_vary: bool) -> Iterator[None]:
     """Kernels need a dropout ratio or the like as a constant, so floats are constants unless they keep changing."""
+    # Messages are written when the graph has run, instead of breaking it. Libraries add methods to Logger.
+    logs = {print, warnings.warn, *(getattr(logging.Logger, name, print) for name in _LOGGING)}
+    logs |= torch._dynamo.config.reorderable_logging_functions
+    varying = {"specialize_float": not floats_vary, "reorderable_logging_functions": logs}
     token = _LISTENER.set(call)
     try:
-        with torch._dynamo.config.patch(_SETTINGS | {"specialize_float": not floats_vary}):
+        with torch._dynamo.config.patch(_SETTINGS | varying):
             yield
     finally:
         _LISTENER.reset(token)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """For calls that are likely to capture. Python forgets which warnings it has shown, so not for every call."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"torch\._dynamo|torch\._subclasses")
+        yield
 
 
 def _divert(record: logging.LogRecord) -> bool:
@@ -118,5 +140,12 @@ def _divert(record: logging.LogRecord) -> bool:
     return False
 
 
+def _defer_message(variable: DebuggingVariable, tx: Any, *rest: Any) -> Any:
+    """Dynamo only writes the messages of its outermost frame, and would lose those of a submodule."""
+    return _DEFER_MESSAGE(variable, tx if listener() is None else tx.output.root_tx, *rest)
+
+
+_DEFER_MESSAGE = DebuggingVariable.call_function
+DebuggingVariable.call_function = _defer_message  # type: ignore[method-assign, assignment]
 for _name in ("convert_frame", "variables.tensor", "variables.torch", "symbolic_convert", "variables.builtin"):
     logging.getLogger(f"torch._dynamo.{_name}").addFilter(_divert)

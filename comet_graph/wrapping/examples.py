@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import fnmatch
 import inspect
 import random
 from collections.abc import Iterator, Mapping, Sequence
@@ -56,7 +57,7 @@ def rehearse(net: nn.Module, session: Session, args: tuple[Any, ...], kwargs: di
         with leaving_no_trace(net), torch.enable_grad(), capture.capturing(_Rehearsal(session, net), floats_vary=False):
             if not net.training:  # libraries hand out pretrained models in eval(), but it is train() that this is for
                 net.train()
-            with torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing):
+            with capture.quietly(), torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda _: _):
                 session.entry(net, base.forward, session.outputs, args, kwargs)
     except _Enough:
         pass
@@ -68,6 +69,19 @@ def rehearse(net: nn.Module, session: Session, args: tuple[Any, ...], kwargs: di
         ) from error
     finally:
         session.planner.refuses = False
+    _check_patterns(net, session)
+
+
+def _check_patterns(net: nn.Module, session: Session) -> None:
+    """Only the first step shows every edge, but a pattern that fits no submodule can be refused now."""
+    names = [*session.manager.edges, *(f"{path}/" for path, _ in net.named_modules())]
+    for pattern in session.settings.error_bounds:
+        wanted = pattern.partition("/")[0] + "/*" if "/" in pattern else pattern
+        if session.planner.programs and session.planner.is_whole and not fnmatch.filter(names, wanted):
+            raise CometError(
+                f"The error bound for {pattern!r} matches no edge. Edges are named after their submodule, as in "
+                f"{next(reversed(session.manager.edges), 'layer1.0/relu')!r}."
+            )
 
 
 def _copy_of(x: Tensor) -> Tensor:

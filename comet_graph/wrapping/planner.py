@@ -53,6 +53,7 @@ class Planner:
         self.manager = manager
         self.programs: dict[tuple[Graph, str], _Planned] = {}
         self.scopes = Scopes()
+        self.is_whole = True  # whether each call so far was one graph
         self.refuses = False  # whether a budget that can't be met is an error, as it is for an example
 
     def program_for(
@@ -68,6 +69,7 @@ class Planner:
                 warnings.warn(f"Part of a wrapped module runs as it is: {error}", CometWarning, stacklevel=2)
                 known = _AS_IT_IS
             self.programs[key] = known
+            self.is_whole &= graph.is_whole
         return known[:2]
 
     def _prepare(
@@ -90,10 +92,13 @@ class Planner:
         return _Planned(Program(plan, graph.module), budget, varying, [growth * arguments[i].numel() for i in varying])
 
     def _plan_within_reach(self, graph: Graph, net: nn.Module, scope: str, arguments: Sequence[Any]) -> Plan:
-        try:
+        if not isinstance(self.settings.memory_budget, int):
             return plan_graph(graph, net, scope, arguments, self.settings)
+        try:
+            if graph.is_whole:  # one of several graphs can't know how much of the budget the others need
+                return plan_graph(graph, net, scope, arguments, self.settings)
         except CometError as error:
-            if self.refuses or isinstance(error, InternalError) or not isinstance(self.settings.memory_budget, int):
+            if self.refuses or isinstance(error, InternalError):
                 raise
             warnings.warn(f"{error} Until then, such calls take as little as they can.", CometWarning, stacklevel=2)
         return plan_graph(graph, net, scope, arguments, dataclasses.replace(self.settings, memory_budget=SMALLEST))

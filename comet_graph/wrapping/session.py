@@ -21,7 +21,8 @@ from comet_graph.runtime.regions.tape import Tape
 from comet_graph.runtime.spec import Policy
 from comet_graph.runtime.storage.saved import UNCAPTURED, SavedValues
 from comet_graph.settings import Settings
-from comet_graph.wrapping import capture
+from comet_graph.sizes import format_size
+from comet_graph.wrapping import capture, ties
 from comet_graph.wrapping.outputs import checked_keys, rebuilt, without_others
 from comet_graph.wrapping.planner import Planner
 from comet_graph.wrapping.replays import SAVED
@@ -30,7 +31,7 @@ from comet_graph.wrapping.signatures import describe_call
 PICKLE_VERSION = 1
 _FLOATS_VARY_AFTER = 4  # calls that needed a new capture
 _MOST_CAPTURES = 32  # such calls in a row
-_NEWCOMERS: weakref.WeakSet[Manager] = weakref.WeakSet()  # have run forward, but may not have run backward yet
+_FIRST_PASSES: weakref.WeakSet[Pass] = weakref.WeakSet()  # of any wrapped module, while their autograd graphs live
 
 
 class Session:
@@ -42,9 +43,11 @@ class Session:
         self.planner = Planner(settings, self.manager)
         self.uncaptured: dict[str, None] = {}  # the reasons, in order
         self.last_call: dict[str, Any] | None = None  # shapes and types, for export_onnx
+        self.calls = 0
         self.captures = 0  # calls that brought a new graph
         self.captures_in_a_row = 0
         self.patterns_checked = False
+        self.differentiates = False  # the module's own code calls autograd
 
     @functools.cached_property
     def entry(self) -> Callable[..., Any]:
@@ -53,10 +56,10 @@ class Session:
     def call(self, net: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`function(net, *args, **kwargs)`, with less held for backward."""
         outer = capture.listener()
-        if not torch.is_grad_enabled() or _is_transformed():
+        if not torch.is_grad_enabled() or _is_transformed() or _is_checkpointed():
             result = function(net, *args, **kwargs)
             result = result if self.outputs is None else without_others(result, self.outputs)
-        elif isinstance(outer, Call) and outer.session is self:  # through a patched forward, or by recursion
+        elif isinstance(outer, Call) and outer.session is self:  # by recursion
             return self.entry(net, function, None, args, kwargs)
         else:
             result = self._step(net, function, args, kwargs)
@@ -64,8 +67,9 @@ class Session:
 
     def _step(self, net: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-        self._salt()
         call, graphs = Call(self, net, inputs), len(self.planner.programs)
+        self._salt(call.current)
+        self.calls += 1
         with call.running(), self._stance():
             result = self.entry(net, function, self.outputs, args, kwargs)
         call.saved.collect(UNCAPTURED, tree_leaves(result))
@@ -74,19 +78,20 @@ class Session:
         if is_new or self.last_call is None:
             self.last_call = describe_call(args, kwargs)
         self._count(is_new)
+        if isinstance(budget := self.settings.memory_budget, int) and not self.planner.is_whole:
+            self._check_held(budget)
         if not (self.patterns_checked or self.manager.exact):
             self.patterns_checked = True
             if complaint := self.unmatched_pattern():
                 warnings.warn(complaint, CometWarning, stacklevel=2)
         return result
 
-    def _salt(self) -> None:
-        """Equal blocks in one step differ in their dither by their order in the first."""
-        manager = self.manager
-        if not manager.forwards and not manager.exact and manager not in _NEWCOMERS:
-            if place := sum(not other.steps and other.forwards > 0 for other in _NEWCOMERS):
-                manager.seed = codec.mix(manager.seed, place)
-            _NEWCOMERS.add(manager)
+    def _salt(self, current: Pass) -> None:
+        """Equal blocks differ in their dither by their order in the first step, which another run repeats."""
+        if not self.manager.forwards and not current.exact:
+            if place := sum(not other.entered for other in _FIRST_PASSES):
+                self.manager.seed = codec.mix(self.manager.seed, place)
+            _FIRST_PASSES.add(current)
 
     def _count(self, captured: bool) -> None:
         self.captures += captured
@@ -102,8 +107,20 @@ class Session:
                 )
 
     def _stance(self) -> contextlib.AbstractContextManager[Any]:
-        is_spent = self.captures_in_a_row >= _MOST_CAPTURES
-        return torch.compiler.set_stance("eager_on_recompile") if is_spent else contextlib.nullcontext()
+        if self.captures_in_a_row >= _MOST_CAPTURES:
+            return torch.compiler.set_stance("eager_on_recompile")
+        return capture.quietly() if self.captures_in_a_row or self.calls == 1 else contextlib.nullcontext()
+
+    def _check_held(self, budget: int) -> None:
+        manager = self.manager
+        held = sum(n for _, n in manager.usage.values()) + sum((manager.mask_bytes | manager.kept_bytes).values())
+        if held > budget:
+            warnings.warn(
+                f"This call holds more than the memory budget of {format_size(budget)}. It is captured in several "
+                "graphs, which can't share out a budget; `comet_graph.report` says why.",
+                CometWarning,
+                stacklevel=2,
+            )
 
     def unmatched_pattern(self) -> str | None:
         names = [*self.manager.edges, *self.manager.kept_bytes]
@@ -150,6 +167,7 @@ class Call:
         self.session, self.net = session, net
         batch = next((x.shape[0] for x in inputs if x.dim() and not x.is_nested), 1)
         self.current = Pass(session.manager, batch)
+        self.current.exact |= session.differentiates
         self.saved = SavedValues(self.current, session.settings.error_bounds)
 
     @contextlib.contextmanager
@@ -170,8 +188,13 @@ class Call:
     def run_graph(self, graph: capture.Graph, arguments: Sequence[Any]) -> Any:
         if graph.break_reason is not None:
             self.note_uncaptured(graph.break_reason)
+        if graph.precedes_backward:
+            self.session.differentiates = self.current.exact = True
+            self.note_uncaptured("the module takes gradients in its own forward, so nothing is compressed")
         self.saved.collect(UNCAPTURED, arguments)
         program, budget = self.session.planner.program_for(graph, self.net, arguments, self.note_uncaptured)
+        if graph.tied:
+            arguments = [ties.shared(x) if i in graph.tied else x for i, x in enumerate(arguments)]
         if graph.subclasses:
             arguments = [
                 x.as_subclass(Tensor) if program and i in graph.subclasses else x for i, x in enumerate(arguments)
@@ -185,6 +208,12 @@ class Call:
 
     def note_uncaptured(self, reason: str) -> None:
         self.session.uncaptured[reason] = None
+
+
+def _is_checkpointed() -> bool:
+    """Inside the user's checkpoint nothing is held anyway."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
 
 def _is_transformed() -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -86,14 +87,21 @@ def _run(net: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kw
     return function(net, *args, **kwargs) if session is None else session.call(net, function, args, kwargs)
 
 
+def _is_ours(function: Any) -> bool:
+    return hasattr(function, "_comet_forward")
+
+
 @functools.cache
 def _subclass(base: Any) -> type:
     @functools.wraps(base.forward, updated=())
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return _run(self, base.forward, args, kwargs)
 
+    vars(forward)["_comet_forward"] = True
+
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if "forward" in self.__dict__:  # a patch on the instance, such as accelerate's, hides the class's forward
+        patch = self.__dict__.get("forward")  # it hides the class's forward, unless it calls that, as accelerate's does
+        if patch is not None and not _is_ours(inspect.unwrap(patch, stop=_is_ours)):
             return _run(self, base.__call__, args, kwargs)
         return base.__call__(self, *args, **kwargs)
 
