@@ -153,8 +153,8 @@ class Manager:
                 stacklevel=1,
             )
         wanted = self._wants_noise() or self._wants_comet() or self.observer is not None
-        # Only dithered errors are independent, so that a few can stand for all.
-        measures = self.policy.name == "noise" and bool(self.noise.round) and self.observer is None
+        # On a round's last step. Only dithered errors are independent, so that a few can stand for all.
+        measures = self.policy.name == "noise" and self.noise.pending == 1 and self.observer is None
         return Probe(batch, comet, measures) if wanted and self.bounds else None
 
     def end_backward(self, probe: Probe | None) -> None:
