@@ -25,8 +25,9 @@ def command(folder: Path, data: Path | None, batch: int | None, device: str | No
     from comet_graph.measure.check_compression import CHECKED_STEPS
     from comet_graph.measure.measure import SETTLING_STEPS
     from comet_graph.measure.samples import workload_for
-    from comet_graph.measure.verify import verify, verify_lines
+    from comet_graph.measure.verify import verify
     from comet_graph.measure.workload import choose_batch, choose_device
+    from comet_graph.reports.verify_text import verify_lines
 
     place = choose_device(device)
     net = load(folder)

@@ -43,6 +43,11 @@ def test_other_policies_pass_on_synthetic_inputs(cli, options):
     assert "synthetic" in text and "All checks passed." in text and "Warning" not in text
 
 
+def test_leads_with_the_noise_share(cli):
+    first = " ".join(cli("verify", folder(noise_share=0.05)).split("\n\n")[1].split())
+    assert "from one batch to the next" in first and "The target is 5.0%." in first
+
+
 def test_catches_replaced_weights(cli):
     file = Path(folder(policy="lossless"), "weights.safetensors")
     weights = {name: tensor.clone() for name, tensor in safetensors.torch.load_file(file).items()}
