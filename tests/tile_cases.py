@@ -64,7 +64,7 @@ class Chain:
         found, wanted = found if isinstance(found, tuple) else (found,), [self.values[name] for name in outputs]
         torch.testing.assert_close(list(found), wanted, rtol=1e-8, atol=1e-8, equal_nan=True)
         grads = [torch.randn(y.shape, generator=self.generator, dtype=y.dtype) for y in wanted]
-        leaves = [x for x in arguments if x.requires_grad]
+        leaves = [self.values[name] for name in region.arguments if name in read and self.values[name].requires_grad]
         ours, plain = (torch.autograd.grad(ys, leaves, grads, retain_graph=True) for ys in (found, wanted))
         scale = max(float(grad.abs().max()) for grad in plain)
         torch.testing.assert_close(ours, plain, rtol=0, atol=tolerance * scale + 1e-12)

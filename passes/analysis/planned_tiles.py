@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from comet_graph.ir import annotations
 from comet_graph.ir.plan import Plan, size
-from comet_graph.runtime.regions.slices import tile_counts
+from comet_graph.runtime.regions.slices import tile_counts, weight_traffic
 from comet_graph.runtime.regions.tiling import Tiling
 from comet_graph.runtime.spec import Region
 
@@ -27,7 +27,9 @@ def planned_tiles(plan: Plan, region: Region, batch: int) -> Tiles:
     kernels = [step.prototype for step in region.steps]
     if not region.growth or any(kernel.indivisible for kernel in kernels):
         return Tiles(rows, rows)
-    weight_bytes = max((size(plan.values[name], batch) for name in region.shared), default=0)
+    weight_bytes = weight_traffic(
+        (size(plan.values[name], batch), name in plan.differentiated) for name in region.shared
+    )
     largest = region.growth * size(first, batch)
     rows_per_slice, per_sample = tile_counts(rows, largest, region.share, weight_bytes, device, region.fineness)
     if per_sample == 1:

@@ -73,8 +73,9 @@ def test_vocabulary_loss_takes_every_argument(monkeypatch, seed):
     }
     labels = torch.randint(11, (2, 27), generator=chain.generator)
     labels[0, 5:20] = options["ignore_index"]
-    weight = chain.normal(*((6, 11) if transposed else (11, 6)), shared=True, trained=draw.random() < 0.7)
-    inputs = [chain.normal(2, 27, 6), weight, draw.choice([chain.weight, lambda _: None])(11), chain.given(labels)]
+    kind = {"shared": True, "trained": seed % 4 < 2}  # a frozen layer is taken in blocks of classes
+    weight, bias = chain.normal(*((6, 11) if transposed else (11, 6)), **kind), chain.normal(11, **kind)
+    inputs = [chain.normal(2, 27, 6), weight, draw.choice([bias, None]), chain.given(labels)]
     if draw.random() < 0.5:
         inputs.append(chain.given(torch.rand(11, generator=chain.generator, dtype=torch.float64), shared=True))
 

@@ -171,7 +171,8 @@ class Run:
             if isinstance(code, Normalised) and code.norm is self.calls[norm].kernel:
                 return NormOutput(code, rectify=norm != index)
         call = self.calls[index]
-        return Derived(call, [self.sources.get(name or "") for name in call.step.inputs])
+        parents = [self.sources.get(name or "") for name in call.step.inputs]
+        return Derived(call, parents, call.step.output not in self.schedule.passing)
 
     def _share_sources(self, storage: Storage) -> None:
         if not self.tiling.ragged:

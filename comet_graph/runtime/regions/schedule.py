@@ -1,5 +1,6 @@
 """Works out what one run of a region must save, given which of its arguments need gradients."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from comet_graph.runtime.kernels import Kernel
@@ -22,10 +23,14 @@ class Schedule:
         for step in region.steps:
             self._add(step)
         self.needed.update(name for name in region.outputs if name in self.flows and self.is_derived(name))
+        read, derived_from = self.needed | set(region.outputs), Counter[str | None]()
         for step in reversed(region.steps):
             if step.output in self.needed and self.is_derived(step.output):
                 inputs = step.inputs[:1] if isinstance(step.prototype, BatchNorm) else step.inputs  # it has a table
                 self.needed.update(name for name in inputs if name is not None)
+                derived_from.update(inputs)
+        # These are only a step on the way to one other value, so backward needn't hold on to them.
+        self.passing = {name for name, count in derived_from.items() if count == 1 and name not in read}
         self.needs_for_sums = self._needs_for_sums()
 
     def _add(self, step: Step) -> None:

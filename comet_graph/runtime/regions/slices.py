@@ -1,7 +1,7 @@
 """Parts of a value: a range of rows and, inside one sample, a range along one more axis."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -15,6 +15,7 @@ T = TypeVar("T")
 _SLICING = {"cpu": (6 * 2**20, 16)}
 _ACCELERATOR_SLICING = (32 * 2**20, 8)
 _WEIGHT_MULTIPLE = 4  # each tile reads the weights and adds to their gradient, so it must outweigh them
+_ONLY_READ = 16  # a frozen weight costs a tile this many times less
 _WORTH_CUTTING = 1.5
 
 
@@ -29,6 +30,11 @@ WHOLE = Part()
 
 def least_tile_bytes(device: str) -> int:
     return _SLICING.get(device, _ACCELERATOR_SLICING)[0]
+
+
+def weight_traffic(weights: Iterable[tuple[int, bool]]) -> int:
+    """What each tile spends on the costliest weight, in bytes. `weights` has sizes, and whether each trains."""
+    return max((size if trains else size // _ONLY_READ for size, trains in weights), default=0)
 
 
 def tile_counts(

@@ -15,7 +15,7 @@ from torch import Tensor
 from comet_graph.errors import CometError
 from comet_graph.runtime.kernels.base import Shape
 from comet_graph.runtime.regions.geometry import StepGeometry, choose_axes
-from comet_graph.runtime.regions.slices import WHOLE, Part, Span, split, tensor_bytes, tile_counts
+from comet_graph.runtime.regions.slices import WHOLE, Part, Span, split, tensor_bytes, tile_counts, weight_traffic
 from comet_graph.runtime.spec import Region
 
 _MOST_CACHED = 32  # sets of shapes per region
@@ -164,7 +164,8 @@ def tiling_for(region: Region, tensors: Sequence[Tensor]) -> Tiling:
     sliced, shared = tensors[: len(region.inputs)], tensors[len(region.inputs) :]
     item_bytes = max((x.element_size() for x in sliced if x.is_floating_point()), default=4)
     strides = {name: x.stride() for name, x in zip(region.inputs, sliced, strict=True)}
-    tiling.choose(strides, item_bytes, max(map(tensor_bytes, shared), default=0), first.device.type)
+    weight_bytes = weight_traffic((tensor_bytes(x), x.requires_grad) for x in shared)
+    tiling.choose(strides, item_bytes, weight_bytes, first.device.type)
     tiling.lay_out()
     if len(region.tilings) >= _MOST_CACHED:
         del region.tilings[next(iter(region.tilings))]

@@ -20,6 +20,8 @@ from comet_graph.runtime.storage.spill import SpilledItem, SpillStore
 
 
 class Source:
+    is_reread = True  # whether a tile may ask for it more than once
+
     @property
     def leaves(self) -> Sequence["Stored"]:
         """The stored values behind this one."""
@@ -48,7 +50,8 @@ class Reader:
             if (inside := within(part, held)) is not None:
                 return take(value, inside)
         value = self.load(source, part)
-        self.cache[source] = part, value
+        if source.is_reread:
+            self.cache[source] = part, value
         return value
 
     def load(self, source: Source, part: Part) -> Tensor:
@@ -272,8 +275,9 @@ class NormOutput(Source):
 
 
 class Derived(Source):
-    def __init__(self, call: StepRunner, parents: Sequence[Source | None]) -> None:
+    def __init__(self, call: StepRunner, parents: Sequence[Source | None], is_reread: bool) -> None:
         self.call = call
+        self.is_reread = is_reread
         self.parents = parents
         self._leaves = tuple(dict.fromkeys(leaf for parent in parents if parent for leaf in parent.leaves))
 
