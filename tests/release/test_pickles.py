@@ -11,6 +11,7 @@ from region_cases import loss_of, resnet
 
 import comet_graph
 from comet_graph import compatibility
+from comet_graph.wrapping.stand_in import session_of
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -50,6 +51,30 @@ def test_a_released_rewritten_module_opens_whole(name, tmp_path):
     torch.testing.assert_close(
         comet_graph.rewrite(tmp_path / "trained.onnx").eval()(stored["x"]), stored["net"].eval()(stored["x"])
     )
+
+
+def test_a_released_wrapped_module_opens_whole(tmp_path):
+    stored = opened("pickles_v1/wrapped.pt")
+    net = stored["net"]
+    assert isinstance(net, torch.nn.Sequential) and session_of(net).settings.noise_share == 0.02
+    assert_same_bounds(net, stored["state"])
+    comet_graph.export_onnx(net, tmp_path / "wrapped.onnx")
+    torch.testing.assert_close(comet_graph.rewrite(tmp_path / "wrapped.onnx").eval()(stored["x"]), stored["y"])
+    net(stored["x"])
+    used = {edge.name.partition("/")[0]: edge.bound for edge in comet_graph.report(net) if edge.action == "compress"}
+    released = {name.partition("/")[0]: bound[0] for name, bound in stored["state"]["bounds"].items()}
+    assert used and used.items() <= released.items()
+    assert_trains_on(opened("pickles_v1/wrapped.pt"))
+
+
+def test_a_new_wrapped_pickle_names_one_stable_function():
+    net = opened("pickles_v1/wrapped.pt")["net"]
+    net(torch.randn(2, 3, 6, 6)).sum().backward()
+    net.train = net.train  # an attribute that refers back to the module
+    data = pickle.dumps(net)
+    assert names_of_ours_in(data) == {"comet_graph.wrapping.restored"}
+    twin = pickle.loads(data)
+    assert twin.train.__self__ is twin and comet_graph.compression_state(twin) == comet_graph.compression_state(net)
 
 
 def test_the_released_classes_are_not_needed():

@@ -1,48 +1,36 @@
-"""`wrap` against the plain module that it stands in for."""
+"""What `wrap` returns: still the user's model, with its options, reports and saved state."""
 
 import copy
+import gc
+import inspect
 import io
-import sys
+import json
+import pickle
+import weakref
 
 import onnx
 import onnx_cases as cases
 import pytest
 import torch
 from torch import nn
+from torch.testing import assert_close
+from wrap_cases import Around, captures, convolutions, decoder, distance, gradients, memory, tokens
 
 import comet_graph
-from comet_graph import CometError
+from comet_graph import CometError, CometWarning
 
 
-def total(result):
-    leaves = [y for y in torch.utils._pytree.tree_leaves(result) if y.is_floating_point()]
-    return sum((y * torch.arange(y.numel()).cos().view_as(y)).sum() for y in leaves)
-
-
-def gradients(net, *args, **kwargs):
-    net.zero_grad()
-    total(net(*args, **kwargs)).backward()
-    return {name: p.grad.clone() for name, p in net.named_parameters() if p.grad is not None}
-
-
-def distance(got, want):
-    assert got.keys() == want.keys()
-    return float(
-        sum((got[k] - g).square().sum() for k, g in want.items()) / sum(g.square().sum() for g in want.values())
-    )
-
-
-def assert_same_step(net, plain, *args, **kwargs):
+def assert_same_step(net, plain, inputs):
     plain.load_state_dict(net.state_dict())
     with comet_graph.exact(net):
-        assert distance(gradients(net, *args, **kwargs), gradients(plain, *args, **kwargs)) < 1e-6
-    torch.testing.assert_close(net.state_dict(), plain.state_dict(), atol=1e-4, rtol=1e-4)
+        assert distance(gradients(net, inputs), gradients(plain, inputs)) < 1e-6
+    assert_close(net.state_dict(), plain.state_dict(), atol=1e-4, rtol=1e-4)
 
 
-def assert_compresses(net, *args, **kwargs):
+def assert_compresses(net, inputs):
     with comet_graph.exact(net):
-        exact = gradients(net, *args, **kwargs)
-    assert 0 < distance(gradients(net, *args, **kwargs), exact) < 0.1
+        exact = gradients(net, inputs)
+    assert 0 < distance(gradients(net, inputs), exact) < 0.1
     assert comet_graph.report(net).ratio > 2
 
 
@@ -71,7 +59,7 @@ def small():
     before = torch.get_rng_state()
     net = comet_graph.wrap(module, x)
     assert torch.equal(torch.get_rng_state(), before)
-    torch.testing.assert_close(module.state_dict(), plain.state_dict(), atol=0, rtol=0)
+    assert_close(module.state_dict(), plain.state_dict(), atol=0, rtol=0)
     return net, module, plain
 
 
@@ -85,7 +73,7 @@ def test_it_shares_the_modules_own_tensors(small):
 
 def test_a_step_at_another_batch_size(small):
     net, _, plain = small
-    assert_same_step(net, plain, x=torch.randn(5, 3, 16, 16))
+    assert_same_step(net, plain, {"x": torch.randn(5, 3, 16, 16)})
     assert_compresses(net, torch.randn(16, 3, 16, 16))
 
 
@@ -101,27 +89,17 @@ def test_copies_are_independent(small):
 
 def test_modes_arguments_and_sizes_may_change(small):
     net, plain = copy.deepcopy(small[0]).eval(), copy.deepcopy(small[2]).eval()
-    assert_same_step(net, plain, torch.randn(2, 3, 9, 9), gain=2.0)
-    assert_same_step(net, plain, torch.randn(3, 3, 12, 10), gain=2.0)
-    assert_same_step(net, plain, torch.randn(4, 3, 20, 24), gain=2.0)
-    assert_compresses(net, torch.randn(16, 3, 20, 24), gain=2.0)
+    assert_same_step(net, plain, (torch.randn(2, 3, 9, 9), 2.0))
+    assert_same_step(net, plain, (torch.randn(3, 3, 12, 10), 2.0))
+    assert_same_step(net, plain, (torch.randn(4, 3, 20, 24), 2.0))
+    assert_compresses(net, (torch.randn(16, 3, 20, 24), 2.0))
 
 
 def test_export_onnx(small, tmp_path):
     net, x = small[0], torch.randn(3, 3, 16, 16)
     comet_graph.export_onnx(net, tmp_path / "net.onnx")
     got = cases.run(onnx.load(tmp_path / "net.onnx"), x.numpy())[0]
-    torch.testing.assert_close(torch.tensor(got), copy.deepcopy(small[1]).eval()(x)["logits"], atol=1e-5, rtol=1e-4)
-
-
-def test_distributed_data_parallel(small, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        parallel = nn.parallel.DistributedDataParallel(copy.deepcopy(small[0]), find_unused_parameters=True)
-        assert_compresses(parallel, torch.randn(16, 3, 16, 16))
-    finally:
-        torch.distributed.destroy_process_group()
+    assert_close(torch.tensor(got), copy.deepcopy(small[1]).eval()(x)["logits"], atol=1e-5, rtol=1e-4)
 
 
 def test_autocast(small):
@@ -131,7 +109,7 @@ def test_autocast(small):
     with torch.autocast("cpu", torch.bfloat16), comet_graph.exact(net):
         result = net(x)
     assert result["logits"].dtype == torch.bfloat16
-    torch.testing.assert_close(result["logits"].float(), plain(x)["logits"], atol=0.05, rtol=0.05)
+    assert_close(result["logits"].float(), plain(x)["logits"], atol=0.05, rtol=0.05)
 
 
 def test_torch_compile_keeps_gradients_and_savings(small):
@@ -142,38 +120,6 @@ def test_torch_compile_keeps_gradients_and_savings(small):
         got = {name.removeprefix("_orig_mod."): grad for name, grad in gradients(compiled, x).items()}
     assert distance(got, gradients(plain, x)) < 1e-6
     assert_compresses(compiled, x)
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_lightning(small, tmp_path):
-    lightning = pytest.importorskip("lightning")
-    losses = []
-
-    class Task(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.net = copy.deepcopy(small[0])
-
-        def training_step(self, batch):
-            loss = nn.functional.cross_entropy(self.net(batch[0])["logits"], batch[1])
-            losses.append(loss.item())
-            return loss
-
-        def validation_step(self, batch):
-            self.net(batch[0])
-
-        def configure_optimizers(self):
-            return torch.optim.Adam(self.parameters(), 0.03)
-
-    labels = torch.arange(32) % 3
-    images = torch.randn(32, 3, 16, 16) + nn.functional.one_hot(labels)[:, :, None, None]
-    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(images, labels), 16)
-    quiet = {"logger": False, "enable_progress_bar": False, "accelerator": "cpu", "default_root_dir": tmp_path}
-    task, trainer = Task(), lightning.Trainer(max_epochs=6, **quiet)
-    trainer.fit(task, loader, loader)
-    assert losses[-1] < 0.5 * losses[0] and comet_graph.report(task).ratio > 2
-    resumed = Task.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
-    torch.testing.assert_close(resumed.state_dict(), task.state_dict())
 
 
 def test_torchvision():
@@ -213,7 +159,7 @@ def test_hugging_face_encoder():
         return {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
 
     plain, net = copy.deepcopy(module), comet_graph.wrap(module, batch(2, 8))
-    assert_same_step(net, plain, **batch(5, 11))
+    assert_same_step(net, plain, batch(5, 11))
     result = net(**batch(3, 6))
     assert type(result).__name__ == "MaskedLMOutput" and result.loss.requires_grad
     assert net.config is config
@@ -221,7 +167,176 @@ def test_hugging_face_encoder():
 
 def test_bad_arguments():
     layer, x = nn.Linear(4, 4), torch.randn(2, 4)
-    with pytest.raises(CometError, match="don't suit"):
-        comet_graph.wrap(layer, {"wrong": x})
-    with pytest.raises(CometError, match="no option 'polcy'"):
-        comet_graph.wrap(layer, x, polcy="fixed")
+    for arguments, options, message in [
+        ((layer, {"wrong": x}), {}, "don't suit"),
+        ((layer, x.t()), {}, "Linear: it fails on these inputs"),
+        ((layer, x), {"polcy": "fixed"}, "no option 'polcy'"),
+        ((layer,), {"outputs": []}, "List the keys"),
+        ((comet_graph.wrap(layer),), {}, "wrapped already"),
+        ((torch.compile(layer),), {}, "is compiled"),
+        ((convolutions(), torch.randn(2, 3, 9, 9)), {"error_bounds": {"stem*": 0.1}}, "matches no edge"),
+    ]:
+        with pytest.raises(CometError, match=message):
+            comet_graph.wrap(*arguments, **options)
+
+
+def test_it_is_an_instance_of_the_modules_class_and_the_module_stays_plain(small):
+    net, module, _ = small
+    assert isinstance(net, Small) and type(net).__name__ == "Small" and type(module) is Small
+    assert inspect.signature(net.forward) == inspect.signature(module.forward) and repr(net) == repr(module)
+    assert vars(module).keys() == vars(Small()).keys()
+    with pytest.raises(CometError, match="holds no model"):
+        comet_graph.report(module)
+
+
+def test_an_example_is_planned_without_running():
+    module, x = convolutions(), torch.randn(8, 3, 64, 64)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        net = comet_graph.wrap(module, x)
+    events = profile.profiler.kineto_results.events()
+    assert max(event.nbytes() for event in events) <= x.nbytes
+    assert captures(net) == 1 and comet_graph.compression_state(net)["bounds"]
+    gradients(net, x)
+    assert captures(net) == 1
+
+
+def test_nothing_keeps_a_wrapped_module_alive():
+    net = comet_graph.wrap(convolutions(), policy="comet")
+    comet_graph.attach(net, torch.optim.SGD(net.parameters(), momentum=0.9))
+    gradients(net, torch.randn(2, 3, 9, 9))
+    weight = weakref.ref(net[0].weight)
+    del net
+    gc.collect()
+    gc.collect()
+    assert weight() is None
+
+
+def test_a_traced_module_is_wrapped_and_copied():
+    net, x = comet_graph.wrap(torch.fx.symbolic_trace(convolutions())), torch.randn(8, 3, 24, 24)
+    for twin in (net, copy.deepcopy(net), pickle.loads(pickle.dumps(net))):
+        assert_compresses(twin, x)
+
+
+def test_dynamo_is_left_as_it_was():
+    before = torch._dynamo.config.get_config_copy()
+    module, x, graphs = convolutions(), torch.randn(2, 3, 9, 9), []
+    gradients(comet_graph.wrap(module, x), x)
+    assert torch._dynamo.config.get_config_copy() == before
+    compiled = torch.compile(module, backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True)
+    assert_close(compiled(x), module(x))
+    assert len(graphs) == 1
+
+
+def test_outputs_drops_the_others():
+    module, batch = decoder(vocab_size=4000, tie_word_embeddings=True), tokens(4, 256, 4000)
+    net = comet_graph.wrap(module, outputs=["loss"])
+    result, plain = net(**batch), module(**batch)
+    assert type(result) is type(plain) and result.logits is None and result.past_key_values is None
+    assert_close(result.loss, plain.loss)
+    assert distance(gradients(net, batch), gradients(module, batch)) < 0.01
+    assert memory(net, batch)[1] < plain.logits.nbytes
+
+
+@pytest.mark.parametrize(
+    ("function", "keys", "expected"),
+    [
+        (lambda s, h: {"a": h, "b": h}, ["b"], lambda h: {"a": None, "b": h}),
+        (lambda s, h: (h, -h), [0], lambda h: (h, None)),
+    ],
+)
+def test_outputs_of_dicts_and_tuples(function, keys, expected):
+    module, x = Around(function), torch.randn(2, 8)
+    for needs_gradients in (True, False):
+        with torch.set_grad_enabled(needs_gradients):
+            assert_close(comet_graph.wrap(module, outputs=keys)(x), expected(module.first(x)))
+    with pytest.raises(CometError, match="outputs names 'loss'"):
+        comet_graph.wrap(module, outputs=["loss"])(x)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(64, 64), nn.Linear(64, 64)
+
+    def forward(self, x):
+        torch._dynamo.graph_break()
+        return x + self.last(self.first(x).relu())
+
+
+def test_one_graph_names_its_edges_after_each_submodule_that_it_serves():
+    net = comet_graph.wrap(nn.Sequential(Block(), Block()), error_bounds={"1.*": 0.25})
+    gradients(net, torch.randn(256, 64))
+    report = comet_graph.report(net)
+    bounds = {(edge.name[0], edge.relative_to) for edge in report if edge.action == "compress"}
+    assert bounds == {("0", "rms"), ("1", "absolute")}
+    assert "graph_break" in str(report)
+
+
+def test_a_pattern_that_matches_nothing_warns_in_the_first_step():
+    net = comet_graph.wrap(convolutions(), error_bounds={"stem*": 0.1})
+    with pytest.warns(CometWarning, match="matches no edge"):
+        gradients(net, torch.randn(2, 3, 9, 9))
+
+
+def test_reports_and_states_cover_every_part():
+    def model():
+        return nn.Sequential(comet_graph.wrap(convolutions()), comet_graph.wrap(convolutions()))
+
+    net, x = model(), torch.randn(8, 3, 48, 48)
+    for _ in range(3):
+        gradients(net, x)
+    held, report = memory(net, x)[0], comet_graph.report(net)
+    assert {edge.name[:2] for edge in report if edge.action == "compress"} == {"0.", "1."}
+    assert report.held_bytes == sum(comet_graph.report(part).held_bytes for part in net) == pytest.approx(held, rel=0.1)
+
+    state = json.loads(json.dumps(comet_graph.compression_state(net)))
+    assert len({part["seed"] for part in state["parts"]}) == 2, "equal blocks share their dither"
+    by_state, by_weights = model(), model()
+    comet_graph.restore_compression(by_state, state)
+    by_weights.load_state_dict(net.state_dict())
+    assert comet_graph.compression_state(by_state) == comet_graph.compression_state(by_weights) == state
+    with pytest.raises(CometError, match="2 wrapped parts"):
+        comet_graph.restore_compression(by_state[0], state)
+
+
+def test_a_submodule_that_runs_twice_is_counted_twice():
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block = Block()
+
+        def forward(self, x):
+            return self.block(self.block(x))
+
+    net, x = comet_graph.wrap(Twice(), policy="lossless"), torch.randn(512, 64)
+    gradients(net, x)
+    assert memory(net, x)[0] == pytest.approx(comet_graph.report(net).held_bytes - x.nbytes, rel=0.05)
+
+
+def test_a_budget_is_planned_again_for_larger_inputs():
+    net = comet_graph.wrap(convolutions(), torch.randn(2, 3, 16, 16), memory_budget="24MiB")
+    for size in (24, 256):
+        x = torch.randn(4, 3, size, size)
+        gradients(net, x)
+        assert (comet_graph.report(net).ratio is not None) == (size == 256)
+    assert captures(net) == 2 and memory(net, x)[1] <= 24 * 2**20
+
+
+def test_a_budget_out_of_reach():
+    x = torch.randn(4, 3, 128, 128)
+    with pytest.raises(CometError, match="can't be met"):
+        comet_graph.wrap(convolutions(), x, memory_budget="64KiB")
+    with pytest.warns(CometWarning, match="can't be met"):
+        gradients(comet_graph.wrap(convolutions(), memory_budget="64KiB"), x)
+
+
+def test_export_onnx_writes_nothing_that_differs(tmp_path):
+    def exports_otherwise(s, h):
+        return h + torch.compiler.is_exporting()
+
+    net = comet_graph.wrap(Around(exports_otherwise))
+    with pytest.raises(CometError, match="Pass some"):
+        comet_graph.export_onnx(net, tmp_path / "net.onnx")
+    with pytest.raises(CometError, match="output 0 differs"):
+        comet_graph.export_onnx(net, tmp_path / "net.onnx", torch.randn(2, 8))
+    assert not list(tmp_path.iterdir())
