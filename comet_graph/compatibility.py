@@ -6,8 +6,10 @@ move, change or go. One that keeps its name must not gain `__slots__`, a `__sets
 
 import base64
 import importlib.util
+import re
 import sys
 import types
+from collections.abc import Iterable
 from typing import Any
 
 # By module of comet_graph. None of these modules exists any longer.
@@ -82,6 +84,12 @@ def wrapped_state(old: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         "state": network._comet.state(),
         "last_call": {"tuple": [{"tuple": tensors}, {"dict": {}}]} if is_images else None,
     }
+
+
+def released_edge_name(name: str, stored: Iterable[str]) -> str | None:
+    """What a wrapped module's edge was called, such as "layer1.conv/conv2d_3" for today's "layer1.conv/conv"."""
+    found = [old for old in stored if re.fullmatch(rf"{re.escape(name)}(\dd)?(_\d+)?", old)]
+    return found[0] if len(found) == 1 else None
 
 
 def compression_state(manager: Any) -> dict[str, Any]:

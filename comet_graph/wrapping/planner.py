@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from comet_graph import compatibility
 from comet_graph.errors import CometError, CometWarning, InternalError
 from comet_graph.ir.plan import Plan
 from comet_graph.passes.pipeline import plan_captured
@@ -83,6 +84,10 @@ class Planner:
         if not any(isinstance(x, Tensor) and x.requires_grad for x in arguments):
             return _AS_IT_IS
         plan = self._plan_within_reach(graph, net, scope, arguments)
+        awaited = self.manager.awaited
+        for name in plan.edges.keys() - awaited.keys() - self.manager.edges.keys() if awaited else ():
+            if (old := compatibility.released_edge_name(name, awaited.keys() - plan.edges.keys())) is not None:
+                awaited[name] = awaited.pop(old)
         self.manager.add_edges(plan.edges)
         limit = plan.settings.memory_budget
         budget = Budget(int(limit * (1 - RESERVE)), 1) if isinstance(limit, int) else None

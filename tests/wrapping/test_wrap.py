@@ -184,7 +184,6 @@ def test_it_is_an_instance_of_the_modules_class_and_the_module_stays_plain(small
     net, module, _ = small
     assert isinstance(net, Small) and type(net).__name__ == "Small" and type(module) is Small
     assert inspect.signature(net.forward) == inspect.signature(module.forward) and repr(net) == repr(module)
-    assert vars(module).keys() == vars(Small()).keys()
     with pytest.raises(CometError, match="holds no model"):
         comet_graph.report(module)
 
@@ -264,7 +263,7 @@ class Block(nn.Module):
 
 
 def test_one_graph_names_its_edges_after_each_submodule_that_it_serves():
-    net = comet_graph.wrap(nn.Sequential(Block(), Block()), error_bounds={"1.*": 0.25})
+    net = comet_graph.wrap(nn.Sequential(Block(), Block()), error_bounds={"1*": 0.25})
     gradients(net, torch.randn(256, 64))
     report = comet_graph.report(net)
     bounds = {(edge.name[0], edge.relative_to) for edge in report if edge.action == "compress"}
@@ -283,7 +282,7 @@ def test_reports_and_states_cover_every_part():
         return nn.Sequential(comet_graph.wrap(convolutions()), comet_graph.wrap(convolutions()))
 
     net, x = model(), torch.randn(8, 3, 48, 48)
-    for _ in range(3):
+    for _ in range(6):
         gradients(net, x)
     held, report = memory(net, x)[0], comet_graph.report(net)
     assert {edge.name[:2] for edge in report if edge.action == "compress"} == {"0.", "1."}

@@ -28,7 +28,7 @@ LEAST_BYTES = 16 * 2**10  # a smaller value isn't worth the calls
 _SEEN = "comet_graph"  # in a node's metadata: a weak reference to the gate that its output is, or None
 _RECENT = 8  # values that are looked at after every call; older ones, only at each collection of this many
 _SAMPLES = 1024
-_WIDEST_SPREAD = 64  # of the unit over a value's small elements
+_WIDEST_SPREAD = 32  # of the unit over a value's small elements
 
 
 class SavedValues:
@@ -131,6 +131,8 @@ class SavedValues:
             value.is_gate, node.metadata[_SEEN] = True, weakref.ref(value)
         elif tolerance is Tolerance.BY_VECTOR and not value.scale_by_norms(node, tensor):
             return
+        elif tolerance is Tolerance.RECTIFIED:
+            value.rectified_view = len(value.views)
         slot.register_hooks(value.add, _unpack)
 
     def _encode_released(self, keys: Iterable[int]) -> None:
@@ -173,6 +175,7 @@ class _Value:
         self.code: codec.Packed | codec.PackedBits | None = None
         self.scale: Tensor | None = None  # what the code is a multiple of
         self.scaled_view = 0
+        self.rectified_view: int | None = None
         self.is_gate = False
         self.multiplied: bool | None = None  # for a gate: whether every use of it so far is a product
 
@@ -217,7 +220,11 @@ def _unpack(packed: tuple[_Value, int]) -> Tensor:
         if tensor._version != version:
             raise CometError(f"{value.name!r} was modified by an inplace operation, but backward needs it.")
         return tensor
-    whole = codec.decode(value.code) if isinstance(value.code, codec.Packed) else codec.unpack_mask(value.code)
+    if isinstance(value.code, codec.PackedBits):
+        return codec.unpack_mask(value.code).as_strided(*value.geometry[index])
+    whole = codec.decode(value.code, rectify=index == value.rectified_view)
+    if index == value.rectified_view:
+        whole.abs_()  # the dither can take a small value below zero
     return (whole if value.scale is None else whole.mul_(value.scale)).as_strided(*value.geometry[index])
 
 

@@ -1,7 +1,7 @@
 """Which of the values that PyTorch's own autograd nodes save can bear an error. Whatever isn't listed stays exact.
 
 A value is listed only if the gradient is linear in it, or a smooth and bounded function of it. That leaves out a
-divisor, a logarithm's input, anything compared with a threshold other than zero, a log-sum-exp and the attention that
+divisor, a logarithm's input, anything compared with a threshold, a ReLU's aside, a log-sum-exp and the attention that
 uses one, a norm's input, a layer's weight, and all that a custom function saves.
 """
 
@@ -14,6 +14,7 @@ from typing import NamedTuple
 class Tolerance(enum.Enum):
     NONE = enum.auto()
     ANY = enum.auto()
+    RECTIFIED = enum.auto()  # provided that what is positive stays so
     # A gate or a softmax. Where it saturates, a logarithm or a division after it would magnify the error without limit.
     IF_MULTIPLIED = enum.auto()
     BY_VECTOR = enum.auto()  # in proportion to the norm of each vector, which the node saves as its result
@@ -32,7 +33,6 @@ _PRODUCTS = {
     "NativeDropout": "",
 }
 _SMOOTH = {"Gelu": "self", "Silu": "self", "Mish": "self", "Glu": "self"}
-_SIGN_ONLY = {"Relu": "result", "LeakyRelu": "self result", "PreluKernel": "self", "Abs": "self"}  # codes keep signs
 _SHAPE_ONLY = {"IndexAdd": "source", "IndexCopy": "source", "Gather": "self"} | {
     f"{kind}{rank}D{suffix}": "self"
     for kind in ("AvgPool", "AdaptiveAvgPool", "AdaptiveMaxPool", "ReflectionPad", "ReplicationPad", "MaxPool")
@@ -40,8 +40,9 @@ _SHAPE_ONLY = {"IndexAdd": "source", "IndexCopy": "source", "Gather": "self"} | 
     for suffix in ["WithIndices" * (kind == "MaxPool")]
 }
 _TABLE = {
-    Tolerance.ANY: _PRODUCTS | _SMOOTH | _SIGN_ONLY | _SHAPE_ONLY,
+    Tolerance.ANY: _PRODUCTS | _SMOOTH | _SHAPE_ONLY,
     Tolerance.IF_MULTIPLIED: dict.fromkeys(("Softmax", "SafeSoftmax", "Sigmoid", "Tanh"), "result"),
+    Tolerance.RECTIFIED: {"Relu": "result"},
     Tolerance.BY_VECTOR: {"LinalgVectorNorm": "self"},
 }
 _REARRANGING = {"View", "UnsafeView", "ReshapeAlias", "Expand", "Permute", "Transpose", "T", "Squeeze", "Unsqueeze"}
