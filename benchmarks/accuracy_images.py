@@ -14,7 +14,7 @@ from torch.nn import functional
 Prepare = Callable[..., nn.Module]  # takes a module and an example, as `wrap` does
 
 CIFAR_EPOCHS, CIFAR_BATCH = 3, 64
-TUNING_IMAGES, TUNING_BATCH, TUNING_SIDE = 4000, 32, 48
+TUNING_IMAGES, TUNING_BATCH, TUNING_SIDE = 3200, 32, 32
 
 
 def normed_convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> list[nn.Module]:

@@ -9,7 +9,7 @@ from accuracy_images import Prepare
 from torch import Tensor
 
 MODEL = "distilbert/distilgpt2"
-STEPS, BATCH, LENGTH, TEST_ROWS = 40, 2, 96, 16
+STEPS, BATCH, LENGTH, TEST_ROWS = 24, 2, 64, 16
 
 
 def lora(prepare: Prepare, seed: int) -> dict[str, float]:

@@ -10,9 +10,9 @@ from torch.nn import functional
 
 from comet_graph.runtime.regions import slices
 
-STEPS, SIDE, TEST_VOLUMES = 150, 40, 24
+STEPS, SIDE, TEST_VOLUMES = 100, 32, 24
 SCANNER_NOISE = 0.2  # of the scan's standard deviation
-TILE_BYTES = 2**18  # cuts a volume of this size into as many tiles as a large one gets
+TILE_BYTES = 2**18  # cuts even a volume this small into tiles
 
 
 def stage(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
