@@ -43,10 +43,6 @@ class Effort(enum.IntEnum):
     FINE_TILES = 1
     REPLAY = 2  # layers run again, where that spares a code or a whole value
 
-    @property
-    def fineness(self) -> float:
-        return 1.0 if self is Effort.USUAL else 4.0
-
 
 @dataclass
 class Plan:

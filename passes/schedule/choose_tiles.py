@@ -12,7 +12,7 @@ import onnx_ir as ir
 from comet_graph.ir import annotations
 from comet_graph.ir.plan import Effort, Plan, is_kernel, kernel_of, present, redefine_kernel, size, step_of
 from comet_graph.runtime.kernels.norms import LiveNorm
-from comet_graph.runtime.regions.slices import least_tile_bytes, tile_counts
+from comet_graph.runtime.regions.slices import least_tile_bytes, most_fineness, tile_counts
 from comet_graph.settings import SMALLEST
 
 _HUGE_SAMPLE = 4  # in smallest tiles: with no batch given, such a network is planned for one sample
@@ -35,10 +35,8 @@ def choose_tiles(plan: Plan) -> None:
         if node.op_type == "group_norm" and len(shape := tiles.shape(y)) > 2:
             if shape[0] <= _FEW_SAMPLES or tiles.counts(tiles.size(y), y)[0] == 1:
                 redefine_kernel(node, "tiled_group_norm")
-        elif node.op_type == "linear_cross_entropy" and plan.effort.fineness != step_of(node).attributes.get(
-            "fineness", 1
-        ):
-            redefine_kernel(node, node.op_type, fineness=plan.effort.fineness)
+        elif node.op_type == "linear_cross_entropy" and tiles.fineness != step_of(node).attributes.get("fineness", 1):
+            redefine_kernel(node, node.op_type, fineness=tiles.fineness)
 
 
 class TileSizes:
@@ -51,6 +49,10 @@ class TileSizes:
         values = (x for node in kernels for x in present((node.inputs[0], node.outputs[0])))
         self.largest = max(map(self.size, values), default=0)
 
+    @property
+    def fineness(self) -> float:
+        return 1.0 if self.plan.effort is Effort.USUAL else most_fineness(self.largest, self.plan.settings.device)
+
     def size(self, value: ir.Value) -> int:
         return size(value, self.batch)
 
@@ -60,7 +62,7 @@ class TileSizes:
     def counts(self, largest: int, value: ir.Value) -> tuple[int, int]:
         """Rows per slice and tiles per sample, in a region that holds `value` and nothing above `largest` bytes."""
         rows, share = (self.shape(value) or (1,))[0], largest / max(self.largest, 1)
-        return tile_counts(rows, largest, share, 0, self.plan.settings.device, self.plan.effort.fineness)
+        return tile_counts(rows, largest, share, 0, self.plan.settings.device, self.fineness)
 
     def cuts_samples(self, largest: int, value: ir.Value) -> bool:
         return self.counts(largest, value)[1] > 1
@@ -87,7 +89,9 @@ def remade_norms(plan: Plan, tiles: TileSizes) -> set[ir.Node]:
         if x is None or conv is None or not is_kernel(conv) or not conv.op_type.startswith("conv"):
             continue
         own, source = tiles.size(x), next(present(conv.inputs))
-        if len(x.uses()) > 1 or x.is_graph_output() or own < max(_EXPANDING * tiles.size(source), tiles.largest / 2):
+        is_projection = plan.effort >= Effort.REPLAY and set(tiles.shape(conv.inputs[1])[2:]) == {1}
+        is_cheap = is_projection or own >= _EXPANDING * tiles.size(source)
+        if len(x.uses()) > 1 or x.is_graph_output() or not is_cheap or max(own, tiles.size(source)) < tiles.largest / 2:
             continue
         # It only pays where no value of that size has to be made whole right afterwards.
         after = _after_activations(node)

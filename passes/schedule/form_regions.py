@@ -139,7 +139,8 @@ class _Placer:
         if isinstance(kernel, Weighted) and own >= _SIDE_BRANCH * largest:
             place.layers += 1
             long_enough = place.layers >= _MOST_LAYERS * (1 if own <= entry else 3)
-            place.ends_region = 2 * own <= largest or long_enough
+            is_remade = not self.remade.isdisjoint(node.outputs[0].consumers())
+            place.ends_region = (2 * own <= largest or long_enough) and not is_remade
         elif node.op_type == "max_pool" and (not place.layers or self._follows_remade(node)):
             place.ends_region = True  # frees the region's large input before the next layers add their outputs
         place.ends_region |= kernel.indivisible or self._has_huge_gradient(node)
@@ -166,10 +167,10 @@ class _Placer:
     def _sink(self, node: ir.Node) -> None:
         """Moves a cheap kernel to its first reader, such as a shortcut's BatchNorm to the Add, so it is never whole."""
         output, sliced = node.outputs[0], sliced_inputs(node)
-        is_cheap = kernel_of(node).cheap or any(reader in self.remade for reader in output.consumers())
-        if not is_cheap or output.is_graph_output() or len(sliced) != 1 or not output.uses():
+        if output.is_graph_output() or len(sliced) != 1 or not output.uses():
             return
-        if self.tiles.size(output) < self.tiles.size(sliced[0]):
+        is_cheap = kernel_of(node).cheap and self.tiles.size(output) >= self.tiles.size(sliced[0])
+        if not is_cheap and self.remade.isdisjoint(output.consumers()):
             return
         first = min(self.places[reader].level for reader in output.consumers())
         if all(self._continues(output, reader) for reader in output.consumers() if self.places[reader].level == first):
@@ -238,7 +239,7 @@ def _describe_regions(plan: Plan, tiles: TileSizes) -> None:
             private=_names(filter(_is_private, outputs)),
             growth=0.0 if not first or sliced.keys() & whole.keys() else _rounded(largest / first),
             share=_rounded(largest / max(tiles.largest, 1)),
-            fineness=plan.effort.fineness,
+            fineness=tiles.fineness,
         )
 
 

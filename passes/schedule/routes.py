@@ -27,6 +27,7 @@ class Routes:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
+        self.whole = {plan.values[name] for region in plan.regions for name in region.outputs}
         self.known: dict[ir.Value, Route] = {}
 
     def keep(self, value: ir.Value) -> None:
@@ -50,9 +51,9 @@ class Routes:
     def codes_for(self, value: ir.Value, feeds_norm: bool) -> list[ir.Value]:
         """The new codes that give backward this value most cheaply: none, its own, or those of its sources."""
         route, count = self._route(value), self._count(value)
-        if feeds_norm:  # its error is only modelled on the norm's own grid
-            exact = route is not None and route.layers and not route.codes and self.plan.effort >= Effort.REPLAY
-            return [] if exact else [value]
+        if feeds_norm:  # a code on the norm's own grid is by far the quickest to read
+            replays = route is not None and route.layers and self.plan.effort >= Effort.REPLAY
+            return [] if replays and route and (not route.codes or value not in self.whole) else [value]
         if route is not None:
             most = _MOST_REPLAYED_WORK if route.layers else _MOST_WORK
             is_reread = route.layers and any(_reads_whole(node, value) for node in value.consumers())

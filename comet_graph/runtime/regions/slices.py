@@ -32,6 +32,13 @@ def least_tile_bytes(device: str) -> int:
     return _SLICING.get(device, _ACCELERATOR_SLICING)[0]
 
 
+def most_fineness(largest_bytes: int, device: str) -> float:
+    """How many times smaller than usual tiles are worth making. Beside a large value they soon stop counting."""
+    least_bytes, most_tiles = _SLICING.get(device, _ACCELERATOR_SLICING)
+    usual = largest_bytes / most_tiles
+    return round(max(usual, least_bytes) / max(usual / 2, least_bytes / 4), 1)
+
+
 def weight_traffic(weights: Iterable[tuple[int, bool]]) -> int:
     """What each tile spends on the costliest weight, in bytes. `weights` has sizes, and whether each trains."""
     return max((size if trains else size // _ONLY_READ for size, trains in weights), default=0)
@@ -45,7 +52,8 @@ def tile_counts(
     `value_bytes` is the size of the region's largest value, and `share` its ratio to the network's largest.
     """
     least_bytes, most_tiles = _SLICING.get(device, _ACCELERATOR_SLICING)
-    count = fineness * min(share * most_tiles, value_bytes / max(least_bytes, _WEIGHT_MULTIPLE * weight_bytes))
+    least_bytes = max(least_bytes, int(_WEIGHT_MULTIPLE * weight_bytes / fineness))
+    count = fineness * min(share * most_tiles, value_bytes / least_bytes)
     if count < _WORTH_CUTTING or not rows:
         return max(rows, 1), 1
     if count >= _WORTH_CUTTING * rows:
