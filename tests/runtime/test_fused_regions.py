@@ -51,12 +51,12 @@ def residual_network(kind, rank):
     twin.opset = 21
     x = twin.relu(norm(twin, kind, twin.conv("x", 8)))
     inner = twin.unary("LeakyRelu", norm(twin, kind, twin.conv(x, 8)), lambda x: F.leaky_relu(x, 0.125), alpha=0.125)
-    x = twin.relu(twin.binary("Add", norm(twin, kind, twin.conv(inner, 8)), x))
+    x = twin.relu(twin.binary("Add", norm(twin, kind, twin.conv(inner, 8, bias=True)), x))
     both = twin.binary("Add", norm(twin, kind, twin.conv(x, 8)), norm(twin, kind, twin.conv(x, 8, 1)))
     return twin.head(twin.unary("Gelu", norm(twin, kind, twin.conv(both, 8)), F.gelu))
 
 
-@pytest.mark.parametrize("rank", [2, 3])
+@pytest.mark.parametrize("rank", [1, 2, 3])
 @pytest.mark.parametrize("kind", ["batch", "group", "instance"])
 def test_every_norm_matches_plain_pytorch(tmp_path, tiles, fused_calls, kind, rank):
     twin = residual_network(kind, rank)

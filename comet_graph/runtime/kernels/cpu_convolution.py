@@ -28,6 +28,11 @@ class Geometry(NamedTuple):
         inner = (self.stride[1:], self.padding[1:], self.dilation[1:])
         return Geometry(*inner, self.transposed, self.output_padding[1:], self.groups)
 
+    @property
+    def of_one_row(self) -> "Geometry":
+        outer = ((1, *self.stride), (0, *self.padding), (1, *self.dilation))
+        return Geometry(*outer, self.transposed, (0, *self.output_padding), self.groups)
+
 
 def suits_onednn(x: Tensor) -> bool:
     plain = type(x) is Tensor and x.is_cpu and x.dtype == torch.float32

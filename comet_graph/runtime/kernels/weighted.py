@@ -62,6 +62,8 @@ class Conv(Weighted):
         self.geometry = cpu_convolution.Geometry(
             self.stride, even, self.dilation, self.transposed, self.output_padding or [0] * rank, self.groups
         )  # fmt: skip
+        # PyTorch keeps channels last only for images and volumes, so a sequence runs as an image of one row.
+        self.as_image = self.geometry.of_one_row if rank == 1 else None
         self.tiles: dict[Span, Conv] = {}
 
     def windows(self, shapes: Sequence[Shape]) -> list[Window]:
@@ -99,16 +101,21 @@ class Conv(Weighted):
         return self.on(part).compute(inputs)
 
     def cast(self, position: int, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        return tensor if tensor.dtype is dtype else tensor.to(dtype, memory_format=channels_last(tensor))
+        layout = torch.preserve_format if self.as_image else channels_last(tensor)
+        return tensor if tensor.dtype is dtype else tensor.to(dtype, memory_format=layout)
 
     def arrange(self, position: int, tensor: Tensor) -> Tensor:
         if tensor.is_cpu and self._is_mostly_weight:
             return tensor if position else tensor.contiguous()
-        layout = channels_last(tensor)
+        if position == 2:
+            return tensor.contiguous()
+        image = tensor.unsqueeze(2) if self.as_image else tensor
         if position == 1 and tensor.shape[1] == 1:
             # This is contiguous in both layouts. Only new strides give a grey image a channels-last output.
-            return tensor.clone(memory_format=layout)
-        return tensor.contiguous(memory_format=layout)
+            image = image.clone(memory_format=channels_last(image))
+        else:
+            image = image.contiguous(memory_format=channels_last(image))
+        return image.squeeze(2) if self.as_image else image
 
     @functools.cached_property
     def _is_mostly_weight(self) -> bool:
@@ -117,20 +124,27 @@ class Conv(Weighted):
 
     def compute(self, inputs: Inputs) -> Tensor:
         x, weight, bias = padded(inputs, 3)
-        y = cpu_convolution.convolve(self._pad(x), weight, bias, self.geometry)
-        if self._is_mostly_weight:
+        x = self._pad(x)
+        if self.as_image:
+            x, weight = x.unsqueeze(2), weight.unsqueeze(2)
+        y = cpu_convolution.convolve(x, weight, bias, self.as_image or self.geometry)
+        if y.is_meta:  # that kernel forgets the layout, which decides what the steps after it do
+            y = torch.empty_like(y, memory_format=channels_last(y))
+        elif self._is_mostly_weight:
             y = y.contiguous(memory_format=channels_last(y))
-        # The meta kernel forgets the layout, which decides what the steps after it do.
-        return torch.empty_like(y, memory_format=channels_last(y)) if y.is_meta else y
+        return y.squeeze(2) if self.as_image else y
 
     def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
         return self.on(part).gradients(grad, inputs, needs)
 
     def gradients(self, grad: Tensor, inputs: Inputs, needs: Sequence[bool]) -> Gradients:
         wanted = [bool(need) for need in padded(needs, 3)]
-        dx, dw, db = cpu_convolution.gradients(
-            self.arrange(0, grad), self._pad(inputs[0]), inputs[1], self.geometry, wanted
-        )
+        tensors = self.arrange(0, grad), self._pad(inputs[0]), inputs[1]
+        if self.as_image:
+            dx, dw, db = cpu_convolution.gradients(*(x.unsqueeze(2) for x in tensors), self.as_image, wanted)
+            dx, dw = (None if each is None else each.squeeze(2) for each in (dx, dw))
+        else:
+            dx, dw, db = cpu_convolution.gradients(*tensors, self.geometry, wanted)
         if dx is not None and any(self.uneven):
             dx = F.pad(dx, [-amount for amount in self.uneven])
         return dx, dw, db
