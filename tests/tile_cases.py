@@ -47,22 +47,39 @@ class Chain:
 
     def check(self, action="keep", tolerance=1e-8):
         """Every inner value gets `action`. Returns how many tiles each sample had."""
+        edges = {step.output: rt.Edge(action, bound=1e-5, pinned=True) for step in self.steps}
+        return self._compare(edges, self.values, 1e-8, tolerance)
+
+    def check_fused(self):
+        """In float32 and channels-last, on a settled step, with a code in its norm's terms for each norm's input."""
+        edges = {step.output: rt.Edge("compress", bound=1e-5, pinned=True) for step in self.steps}
+        edges |= {
+            step.inputs[0]: rt.Edge("compress", "std", 1e-5, True) for step in self.steps if "norm" in step.kernel
+        }
+        narrow = {name: self.values[name].float() for name in (*self.inputs, *self.shared)}
+        narrow |= {name: narrow[name].movedim(1, -1).contiguous().movedim(-1, 1) for name in self.inputs}
+        return self._compare(edges, narrow, 1e-4, 2e-3)
+
+    def _compare(self, actions, given, forward_tolerance, tolerance):
         read = {x for step in self.steps for x in step.inputs}
         outputs = [step.output for step in self.steps if step.output not in read]
         region = rt.Region(self.inputs, self.shared, outputs, self.steps)
-        arguments = [self.values[name] for name in region.arguments]
 
         class Model(rt.Network):
             inputs = tuple(rt.Input(name, None) for name in region.arguments)
-            edges = {step.output: rt.Edge(action, bound=1e-5, pinned=True) for step in self.steps}  # noqa: RUF012
+            edges = actions
             policy = rt.Policy("fixed")
 
             def compute(self, tape, w, *tensors):
                 return tape.run(region, *tensors)
 
-        found = Model({})(*arguments)
+        net = Model({})
+        if given is not self.values:
+            net._comet.noise.stop()
+        found = net(*(given[name] for name in region.arguments))
         found, wanted = found if isinstance(found, tuple) else (found,), [self.values[name] for name in outputs]
-        torch.testing.assert_close(list(found), wanted, rtol=1e-8, atol=1e-8, equal_nan=True)
+        close = {"rtol": forward_tolerance, "atol": forward_tolerance, "equal_nan": True}
+        torch.testing.assert_close([y.double() for y in found], wanted, **close)
         grads = [torch.randn(y.shape, generator=self.generator, dtype=y.dtype) for y in wanted]
         leaves = [self.values[name] for name in region.arguments if name in read and self.values[name].requires_grad]
         ours, plain = (torch.autograd.grad(ys, leaves, grads, retain_graph=True) for ys in (found, wanted))

@@ -19,7 +19,7 @@ from comet_graph.codec.norms import (
     normalise_and_encode,
 )
 from comet_graph.codec.packed import CODERS, Packed, PackedBits
-from comet_graph.codec.seeds import mix
+from comet_graph.codec.seeds import mix, spaced
 from comet_graph.codec.vectors import Moments, NormSettings, Vector
 from comet_graph.codec.window import Window
 
@@ -53,6 +53,7 @@ __all__ = [
     "pack_mask",
     "pack_offsets",
     "rms_step",
+    "spaced",
     "statistics",
     "unpack_mask",
     "unpack_offsets",

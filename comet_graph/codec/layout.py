@@ -60,6 +60,8 @@ class Layout:
 
     def chunk_range(self, start: int, stop: int) -> tuple[int, int]:
         """The chunks that hold elements `start` to `stop`."""
+        if not start and stop == self.count:
+            return 0, self.chunks
         band = BLOCK * self.columns
         first_block, last_block = start // band * self.columns, -(-stop // band) * self.columns
         return first_block // BLOCK, -(-last_block // BLOCK)

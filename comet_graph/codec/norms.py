@@ -59,7 +59,7 @@ def measured_table(x: Tensor, weight: Tensor, bias: Tensor, running: Moments | N
 
 
 def _are_plain(shape: torch.Size, *vectors: Tensor) -> bool:
-    return all(x.dtype is torch.float32 and x.shape == shape and x.is_contiguous() for x in vectors)
+    return all([x.dtype is torch.float32 and x.shape == shape and x.is_contiguous() for x in vectors])
 
 
 def normalise(x: Tensor, table: Tensor, addend: Tensor | None, leak: float, out: Tensor) -> None:

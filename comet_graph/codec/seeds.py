@@ -3,6 +3,11 @@
 import functools
 
 
+def spaced(seed: int, number: int) -> int:
+    """One of many seeds for the dither, which mixes them itself. Their distances are irregular."""
+    return (seed + number * 0x2545F4914F6CDD1D) % 2**63
+
+
 def mix(*numbers: int) -> int:
     """A 63-bit seed that depends on every bit of `numbers`."""
     return _split_mix(numbers) >> 1

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import fnmatch
 import functools
+import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -73,7 +74,7 @@ class Session:
         with call.running(), self._stance():
             result = self.entry(net, function, self.outputs, args, kwargs)
         call.saved.collect(UNCAPTURED, tree_leaves(result))
-        call.saved.finish(lambda: (*inputs, *net.buffers()))
+        call.saved.finish(lambda: itertools.chain(inputs, net.buffers()))
         is_new = len(self.planner.programs) > graphs
         if is_new or self.last_call is None:
             self.last_call = describe_call(args, kwargs)

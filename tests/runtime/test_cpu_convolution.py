@@ -9,21 +9,27 @@ from comet_graph.runtime.kernels import cpu_convolution
 from comet_graph.runtime.kernels.base import channels_last
 
 
-@pytest.mark.parametrize("route", ["planes", "transposed planes", "weight by planes", "channels first"])
+@pytest.mark.parametrize("route", ["planes", "transposed planes", "weight by planes", "channels first", "unfolded"])
 @pytest.mark.parametrize("large", [False, True])
 def test_routes(monkeypatch, route, large):
     monkeypatch.setattr(cpu_convolution, "_HAS_AVX2_ONLY", True)
     if route == "weight by planes":
         monkeypatch.setattr(cpu_convolution, "_SMALL_SECTION", 0)
+    if route != "unfolded":
+        monkeypatch.setattr(cpu_convolution, "_is_tiny", lambda *arguments: False)
     if large:
         monkeypatch.setattr(cpu_convolution, "_LARGE_IMAGE", 0)
         monkeypatch.setattr(cpu_convolution, "_MANY_CHANNELS", 0)
     torch.manual_seed(0)
-    draw, rank, transposed = random.Random(0), 2 if route == "channels first" else 3, route.startswith("transposed")
+    draw, rank, transposed = (
+        random.Random(0),
+        2 if route in ("channels first", "unfolded") else 3,
+        route.startswith("transposed"),
+    )
     for _ in range(25):
         size, stride, dilation = ([draw.randint(1, most) for _ in range(rank)] for most in (3, 3, 2))
         padding, extra = [draw.randrange(k) for k in size], [draw.randrange(s) * transposed for s in stride]
-        geometry = cpu_convolution.Geometry(stride, padding, dilation, transposed, extra, 1)
+        geometry = cpu_convolution.Geometry(*map(tuple, (stride, padding, dilation)), transposed, tuple(extra), 1)
         x, weight = torch.randn(4 - rank, 4, *[7, 6, 5][:rank]), torch.randn(4, 4, *size)
         inputs = [each.contiguous(memory_format=channels_last(each)) for each in (x, weight)] + [torch.randn(4)]
         wide = [each.double().requires_grad_() for each in inputs]
@@ -37,7 +43,8 @@ def test_routes(monkeypatch, route, large):
 
 
 @pytest.mark.parametrize("shape", [(5, 3, 6, 6), (5, 4, 6, 6, 6), (1, 4, 6, 6, 6)])
-def test_a_strided_pointwise_convolution_on_few_channels(shape):
+def test_a_strided_pointwise_convolution_on_few_channels(monkeypatch, shape):
+    monkeypatch.setattr(cpu_convolution, "_is_tiny", lambda *arguments: False)
     rank = len(shape) - 2
     geometry = cpu_convolution.Geometry([2] * rank, [0] * rank, [1] * rank, False, [0] * rank, 1)
     x, weight, grad = torch.randn(shape), torch.randn(16, shape[1], *[1] * rank), torch.randn(shape[0], 16, *[3] * rank)

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from tile_cases import WINDOWED, Chain, force_tiles, image
 
+from comet_graph import codec
+
 
 @pytest.mark.parametrize("move", WINDOWED)
 def test_each_windowed_kernel(monkeypatch, move):
@@ -32,6 +34,21 @@ def test_random_chains_with_a_live_norm(monkeypatch, block, action, tolerance):
             x = chain.draw.choice([*moves, tile_cases.activation])(chain, x)
         tiled += chain.check(action, tolerance) > 1
     assert tiled >= 10
+
+
+def test_random_chains_through_the_fused_kernels(monkeypatch):
+    """They take only float32, and a norm's input in channels-last."""
+    calls, real = [], codec.norm_gradient
+    monkeypatch.setattr(codec, "norm_gradient", lambda *arguments: (calls.append(seed), real(*arguments)))
+    for seed in range(30):
+        chain = Chain(seed)
+        force_tiles(monkeypatch, chain.draw.choice([4, 7, 12]))
+        x = tile_cases.norm(chain, tile_cases.conv(chain, image(chain)) if seed % 2 else image(chain))
+        for _ in range(2):
+            moves = WINDOWED if min(chain.shape(x)[2:]) >= 7 else [tile_cases.residual]
+            x = chain.draw.choice([*moves, tile_cases.activation])(chain, x)
+        chain.check_fused()
+    assert len(set(calls)) >= 20
 
 
 @pytest.mark.parametrize("mask", [None, "bool", "added", "keys"])

@@ -177,13 +177,16 @@ class Array:
         return self._code.choose(count == lanes, lambda: self.load(index, lanes), masked)
 
     def store_some(self, index: Operand, vector: Value, count: Value) -> None:
-        with self._code.branches(count == vector.lanes) as (whole, partial):
-            with whole:
-                self.store(index, vector)
-            with partial:
-                raw, mask = vector.to(self.element).raw, self._code.lane_numbers(vector.lanes) < count
-                name, pointer = f"masked.store.{type_suffix(raw.type)}.p0", self._vector_pointer(index, vector.lanes)
-                call_intrinsic(self._builder, name, ir.VoidType(), raw, pointer, I32(1), mask.raw)
+        """A masked store takes tens of cycles on AMD, so half or a quarter of a vector gets a plain one too."""
+        with contextlib.ExitStack() as otherwise:
+            for lanes in (vector.lanes // share for share in (1, 2, 4) if vector.lanes >= 4 * share):
+                whole, partial = otherwise.enter_context(self._code.branches(count == lanes))
+                with whole:
+                    self.store(index, vector.shuffle(range(lanes)))
+                otherwise.enter_context(partial)
+            raw, mask = vector.to(self.element).raw, self._code.lane_numbers(vector.lanes) < count
+            name, pointer = f"masked.store.{type_suffix(raw.type)}.p0", self._vector_pointer(index, vector.lanes)
+            call_intrinsic(self._builder, name, ir.VoidType(), raw, pointer, I32(1), mask.raw)
 
     def fill(self, count: int, item: Operand) -> None:
         """`count` is a multiple of 32."""

@@ -1,6 +1,7 @@
 """Turns a norm's tensors into jobs for the fused kernels."""
 
 import array
+import functools
 from collections.abc import Hashable
 
 import torch
@@ -30,45 +31,47 @@ def _address(x: Tensor | None) -> int:
 
 def moments(x: Tensor) -> Moments:
     mean, variance = x.new_empty((2, x.shape[1]), dtype=torch.float32)
-    _find_moments(x, len(mean), mean.data_ptr(), variance.data_ptr())
+    _sums, job = _moment_sums(x, len(mean))
+    run_alone(compiled(norm_vectors.finish_moments, x.dtype), (*job, mean.data_ptr(), variance.data_ptr()))
     return Moments(mean, variance)
 
 
-def _find_moments(x: Tensor, channels: int, mean: int, variance: int) -> None:
-    count, source, dtype = x.numel(), x.data_ptr(), x.dtype
+def _moment_sums(x: Tensor, channels: int) -> tuple[array.array, tuple[int, ...]]:
+    """The sums, and the start of a MomentsJob that points at them."""
+    count, source = x.numel(), x.data_ptr()
     rows, threads = count // channels, thread_count(count)
     parts = _parts(threads)
     sums = array.array("d", bytes(16 * parts * channels))
     at = sums.buffer_info()[0]
-    run(compiled(norms.moment_sums, dtype), (rows, channels, parts, source, at), threads)
-    run_alone(compiled(norm_vectors.finish_moments, dtype), (channels, at, parts, rows, source, mean, variance))
+    run(compiled(norms.moment_sums, x.dtype), (rows, channels, parts, source, at), threads)
+    return sums, (channels, at, parts, rows, source)
+
+
+@functools.lru_cache(maxsize=4096)
+def _numbers(settings: NormSettings) -> array.array:
+    return array.array("f", settings.numbers())
 
 
 def norm_table(
     found: Moments, used: Moments, weight: Tensor, bias: Tensor, running: Moments | None, settings: NormSettings
 ) -> Tensor:
-    table = found.mean.new_empty((_VECTORS, weight.numel()))
-    _fill_table(table.data_ptr(), tuple(map(_address, (*found, *used))), weight, bias, running, settings)
+    channels, numbers = weight.numel(), _numbers(settings)
+    table = found.mean.new_empty((_VECTORS, channels))
+    vectors = map(_address, (*found, *used, weight, bias, *(running or (None, None))))
+    run_alone(compiled(norm_vectors.norm_table), (channels, table.data_ptr(), numbers.buffer_info()[0], *vectors))
     return table
 
 
 def measured_table(x: Tensor, weight: Tensor, bias: Tensor, running: Moments | None, settings: NormSettings) -> Tensor:
     """The moments go straight to their rows."""
-    channels = weight.numel()
-    table = x.new_empty((_VECTORS, channels), dtype=torch.float32)
-    mean = table.data_ptr()
-    _find_moments(x, channels, mean, mean + 4 * channels)
-    _fill_table(mean, (mean, mean + 4 * channels) * 2, weight, bias, running, settings)
+    channels, numbers = weight.numel(), _numbers(settings)
+    table = weight.new_empty(_VECTORS, channels)
+    (_sums, job), start = _moment_sums(x, channels), table.data_ptr()
+    rows = (start, start + 4 * channels)
+    averages = (running[0].data_ptr(), running[1].data_ptr()) if running else (0, 0)
+    rest = (channels, start, numbers.buffer_info()[0], *rows, *rows, weight.data_ptr(), bias.data_ptr(), *averages)
+    run_alone(compiled(norm_vectors.measured_table, x.dtype), job + rows + rest)
     return table
-
-
-def _fill_table(
-    table: int, moments: tuple[int, ...], weight: Tensor, bias: Tensor, running: Moments | None, settings: NormSettings
-) -> None:
-    numbers = array.array("f", settings.numbers())
-    averages = (running.mean.data_ptr(), running.variance.data_ptr()) if running else (0, 0)
-    job = (weight.numel(), table, numbers.buffer_info()[0], *moments, weight.data_ptr(), bias.data_ptr(), *averages)
-    run_alone(compiled(norm_vectors.norm_table), job)
 
 
 def _normalise_fields(x: Tensor, table: Tensor, addend: Tensor | None, leak: float, out: Tensor) -> tuple[int, ...]:

@@ -107,6 +107,12 @@ def norm_table(code: Code, fields: Array) -> None:
                 some.store(address, old + (new - old) * momentum)
 
 
+def measured_table(code: Code, fields: Array, dtype: torch.dtype) -> None:
+    """Its job is a MomentsJob and a TableJob."""
+    finish_moments(code, fields, dtype)
+    norm_table(code, fields.at(len(MomentsJob._fields)))
+
+
 def norm_correction(code: Code, fields: Array) -> None:
     job = read_job(fields, CorrectionJob)
     share = job.share.view(F64).to(F32)

@@ -1,5 +1,6 @@
 """Channels-last convolutions, by the routes that are fast on a CPU. Other devices get PyTorch's own call."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,15 +13,17 @@ _HAS_AVX2_ONLY = torch.backends.cpu.get_cpu_capability() == "AVX2"
 _SMALL_SECTION = 20480  # channels × depth × height; the threshold is PyTorch's
 _LARGE_IMAGE, _MANY_CHANNELS = 2**17, 32  # elements and channels, from which transposing a tile pays
 _BLOCK = 16  # channels in oneDNN's widest vectors
+_TINY = 40960  # elements of the unfolded input, and of the weight
+_unfolded_backward = torch.ops.aten._slow_conv2d_backward.output_mask
 _backward = torch.ops.aten.convolution_backward.default
 
 
 class Geometry(NamedTuple):
-    stride: Sequence[int]
-    padding: Sequence[int]
-    dilation: Sequence[int]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
     transposed: bool
-    output_padding: Sequence[int]
+    output_padding: tuple[int, ...]
     groups: int
 
     @property
@@ -40,6 +43,8 @@ def suits_onednn(x: Tensor) -> bool:
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
+    if _is_tiny(x, weight, geometry):
+        return torch._C._nn.thnn_conv2d(x, weight, weight.shape[2:], bias, geometry.stride, geometry.padding)
     if not _misses_onednn(x, geometry) or (x.requires_grad and torch.is_grad_enabled()):
         return torch.convolution(x, weight, bias, *geometry)
     if geometry.transposed:
@@ -51,6 +56,8 @@ def gradients(
     grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, wanted: Sequence[bool]
 ) -> Sequence[Tensor | None]:
     """Of the input, the weight and the bias."""
+    if _is_tiny(x, weight, geometry):
+        return _unfolded_backward(grad, x, weight, weight.shape[2:], geometry.stride, geometry.padding, wanted)
     if _misses_onednn(x, geometry):
         dx, dw = _gradients_by_planes(grad, x, weight, geometry, wanted)
     elif wanted[1] and _HAS_AVX2_ONLY and _is_lone_volume(x, geometry):  # its weight's gradient would be unfolded
@@ -62,6 +69,19 @@ def gradients(
     else:
         return _backward(grad, x, weight, grad.shape[1:2] if wanted[2] else None, *geometry, wanted)
     return dx, dw, grad.movedim(1, -1).flatten(0, -2).sum(0) if wanted[2] else None
+
+
+def _is_tiny(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
+    """Then unfolding it takes less time than oneDNN needs to start."""
+    is_plain = type(x) is Tensor and x.is_cpu and x.dtype is torch.float32
+    return is_plain and _unfolds_to_little(x.shape, weight.shape, geometry)
+
+
+@functools.lru_cache(maxsize=4096)
+def _unfolds_to_little(x: torch.Size, weight: torch.Size, geometry: Geometry) -> bool:
+    if len(x) != 4 or geometry.transposed or geometry.groups > 1 or max(geometry.dilation) > 1 or 0 in (*x, *weight):
+        return False
+    return max(x.numel() * weight[2:].numel() / math.prod(geometry.stride), weight.numel()) <= _TINY
 
 
 def _is_lone_volume(x: Tensor, geometry: Geometry) -> bool:

@@ -59,9 +59,8 @@ class Conv(Weighted):
         even = [min(pair) for pair in zip(self.padding[:rank], self.padding[rank:], strict=True)]
         self.transposed = self.output_padding is not None
         self.uneven = torch_padding([total - part for total, part in zip(self.padding, even * 2, strict=True)])
-        self.geometry = cpu_convolution.Geometry(
-            self.stride, even, self.dilation, self.transposed, self.output_padding or [0] * rank, self.groups
-        )  # fmt: skip
+        spacing, extra = (tuple(self.stride), tuple(even), tuple(self.dilation)), self.output_padding or [0] * rank
+        self.geometry = cpu_convolution.Geometry(*spacing, self.transposed, tuple(extra), self.groups)
         # PyTorch keeps channels last only for images and volumes, so a sequence runs as an image of one row.
         self.as_image = self.geometry.of_one_row if rank == 1 else None
         self.tiles: dict[Span, Conv] = {}
@@ -110,7 +109,7 @@ class Conv(Weighted):
         if position == 2:
             return tensor.contiguous()
         image = tensor.unsqueeze(2) if self.as_image else tensor
-        if position == 1 and tensor.shape[1] == 1:
+        if position and image.shape[1] == 1:
             # This is contiguous in both layouts. Only new strides give a grey image a channels-last output.
             image = image.clone(memory_format=channels_last(image))
         else:

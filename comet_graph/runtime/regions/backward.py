@@ -184,11 +184,11 @@ class Backward:
         inputs: list[Any] = [None] * len(needs)
         for position, source, wanted, _ in reads:
             inputs[position] = call.prepare(position, reader.get(run.sources[source], wanted))
-        for position, _, _, shape in skips:
+        is_norm = isinstance(kernel, LiveNorm) and kernel.uses_batch and needs[0]
+        for position, _, _, shape in () if is_norm else skips:  # a norm has its vectors in a table
             inputs[position] = call.placeholder(position, shape, grad)
         output_source = run.sources[name] if kernel.reads_output else None
         output = None if output_source is None else reader.get(output_source, part)
-        is_norm = isinstance(kernel, LiveNorm) and kernel.uses_batch and needs[0]
         if is_norm:
             results = self._through_norm(call, part, grad, inputs)
         else:

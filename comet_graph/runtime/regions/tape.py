@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from comet_graph import codec
 from comet_graph.errors import CometError
 from comet_graph.runtime.bounds.manager import Pass
 from comet_graph.runtime.kernels.norms import LiveNorm
@@ -80,7 +79,7 @@ class Tape:
             return Kept(name)
         seed = self.current.seed()
         if seed is not None:
-            seed = codec.mix(seed, zlib.crc32(name.encode(errors="replace")))
+            seed += zlib.crc32(name.encode(errors="replace")) << 24
         if norm is not None and self.edges[name].grid != "rms":
             return Normalised(name, bound, seed, norm, self.edges[name].grid == "split")
         return Coded(name, bound, seed)
@@ -214,4 +213,5 @@ def _meter(node: Any) -> None:
 
 
 def _autocast_is_on(device: str) -> bool:
-    return (device == "cpu" or torch.amp.is_autocast_available(device)) and torch.is_autocast_enabled(device)
+    may_be = torch._C._is_any_autocast_enabled() if device == "cpu" else torch.amp.is_autocast_available(device)
+    return may_be and torch.is_autocast_enabled(device)

@@ -88,8 +88,10 @@ class SavedValues:
             elif value.code is not None:
                 manager.mask_bytes[value.name] = manager.mask_bytes.get(value.name, 0) + value.code.nbytes
         alive = {key: entry for key, entry in self.exact.items() if not entry[0].expired() and key not in self.counted}
-        for key in alive.keys() - {address(x) for x in others() if _is_activation(x)} if alive else ():
-            _, name, size = alive[key]
+        for x in others() if alive else ():
+            if _is_activation(x) and alive.pop(address(x), None) and not alive:
+                break
+        for _, name, size in alive.values():
             manager.kept_bytes[name] = manager.kept_bytes.get(name, 0) + size
 
     def _new_nodes(self, results: Iterable[Any]) -> list[Any]:

@@ -191,7 +191,7 @@ class Coded(Stored):
         )
 
     def _seed(self, part: Part) -> int | None:
-        return None if self.seed is None else codec.mix(self.seed, (part.rows or (0,))[0] + (part.span[0] << 32))
+        return None if self.seed is None else codec.spaced(self.seed, (part.rows or (0,))[0] + (part.span[0] << 32))
 
     def write(self, part: Part, value: Tensor, encoder: Callable[..., codec.Packed] | None = None) -> None:
         """An `encoder` takes the place of `codec.encode`, and its arguments after the value."""
@@ -261,9 +261,12 @@ class NormOutput(Source):
         return (self.code,)
 
     def read(self, reader: Reader, part: Part) -> Tensor:
-        value = self.code.chunks.gather(
-            part, lambda packed, held, wanted: unpacked(packed, wanted, self._decoder(held))
-        )
+        if (packed := self.code.chunks.items.get(part)) is not None:
+            value = self._decoder(part)(packed)
+        else:
+            value = self.code.chunks.gather(
+                part, lambda packed, held, wanted: unpacked(packed, wanted, self._decoder(held))
+            )
         return value if value.dtype == self.code.norm.dtype else value.to(self.code.norm.dtype)
 
     def _decoder(self, part: Part) -> Callable[..., Tensor]:

@@ -94,6 +94,16 @@ def caller(node: ir.Node, module: fx.GraphModule) -> Callable[..., Any]:
     if call.op == "get_attr":
         return lambda: operator.attrgetter(str(target))(module)
     function = module.get_submodule(str(target)) if call.op == "call_module" else target
+    count = len(sources)
+    if (
+        not call.kwargs
+        and list(call.args[:count]) == sources
+        and all(type(x) in (int, float) for x in call.args[count:])
+    ):
+        rest = call.args[count:]  # as in a BatchNorm's count of batches, which is called often
+        if isinstance(function, str):
+            return lambda first, *others: getattr(first, function)(*others, *rest)
+        return lambda *inputs: function(*inputs, *rest)  # type: ignore[operator]
     return lambda *inputs: invoke(call, function, dict(zip(sources, inputs, strict=True)))
 
 
