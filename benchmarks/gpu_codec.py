@@ -59,7 +59,16 @@ def codec_rows(x: Tensor, repeats: int, session: Any) -> list[list[str]]:
         rows.append(row(f"encode {coder}", taken, ENCODE_TARGET, f"{8 * packed.nbytes / x.numel():.2f}"))
         decode = functools.partial(codec.decode, packed, scale=ones, offset=grid.origin, rectify=True)
         rows.append(row(f"decode {coder}", seconds(decode, x.device, repeats), DECODE_TARGET))
+    settings = codec.NormSettings(1e-5, x.numel() // len(ones), step=0.4, split=True)
+    vectors = codec.measured_table(x, ones, 0 * ones, None, settings)
+    own = Grid(vectors[codec.Vector.STEP], vectors[codec.Vector.ORIGIN], Symbols.SPLIT, below=3.0, seed=0)
+    fused = functools.partial(
+        codec.normalise_and_encode, x, vectors, None, 0.0, target, own, "blocks", (x.shape, x.dtype)
+    )
     others = {
+        "normalise and encode": fused,
+        "norm sums": functools.partial(codec.norm_sums, fused(), vectors, x, None, None, 0.0, target, None),
+        "norm gradient": functools.partial(codec.norm_gradient, fused(), vectors, x, target),
         "statistics": functools.partial(codec.statistics, x),
         "pack mask": functools.partial(codec.pack_mask, x),
         "apply mask": functools.partial(codec.apply_mask, codec.pack_mask(x), x),

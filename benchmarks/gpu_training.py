@@ -52,6 +52,10 @@ def unet3d(toy: bool) -> nn.Module:
         return comet_graph.rewrite(Path(folder, "unet3d.onnx"))
 
 
+def small_gpt(toy: bool) -> nn.Module:
+    return comet_graph.rewrite("small_gpt", **({"input_shapes": {"*": (2, 16)}, "classes": 64} if toy else {}))
+
+
 class Job(NamedTuple):
     make: Callable[[bool], nn.Module]  # given whether a toy will do
     batch: int  # where the GPU has room
@@ -60,6 +64,7 @@ class Job(NamedTuple):
 JOBS = {
     "resnet50": Job(lambda toy: comet_graph.rewrite("fashion_resnet" if toy else "resnet50"), 256),
     "unet3d": Job(unet3d, 2),
+    "small_gpt": Job(small_gpt, 16),
 }
 
 
