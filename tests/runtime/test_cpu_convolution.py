@@ -53,3 +53,25 @@ def test_a_strided_pointwise_convolution_on_few_channels(monkeypatch, shape):
     torch.testing.assert_close(
         cpu_convolution.gradients(*arranged, geometry, [True] * 3)[1].flatten(1), wanted, atol=1e-4, rtol=1e-4
     )
+
+
+def test_a_tiny_convolution_in_any_mixture_of_layouts():
+    """Axes of length 1 leave the layout open, and PyTorch's own kernel then has to guess."""
+    draw = random.Random(0)
+
+    def tensor(*shape):
+        x = torch.randn(shape)
+        return draw.choice([x, x.clone(memory_format=torch.channels_last)])
+
+    for _ in range(600):
+        size, stride = (tuple(draw.choice(choices) for _ in range(2)) for choices in ([1, 3], [1, 2]))
+        geometry = cpu_convolution.Geometry(stride, tuple(k // 2 for k in size), (1, 1), False, (0, 0), 1)
+        rows, inputs, outputs, *image = (draw.choice([1, 4]) for _ in range(5))
+        x, weight = tensor(rows, inputs, *image), tensor(outputs, inputs, *size)
+        wide = [each.double().contiguous().requires_grad_() for each in (x, weight)]
+        wanted = torch.convolution(*wide, None, *geometry)
+        grad = tensor(*wanted.shape)
+        found = cpu_convolution.gradients(grad, x, weight, geometry, [True, True, False])[:2]
+        expected = wanted, *torch.autograd.grad(wanted, wide, grad.double())
+        found = cpu_convolution.convolve(x, weight, None, geometry), *found
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4, check_dtype=False)

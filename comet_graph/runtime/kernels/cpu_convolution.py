@@ -74,12 +74,18 @@ def gradients(
 def _is_tiny(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
     """Then unfolding it takes less time than oneDNN needs to start."""
     is_plain = type(x) is Tensor and x.is_cpu and x.dtype is torch.float32
-    return is_plain and _unfolds_to_little(x.shape, weight.shape, geometry)
+    return is_plain and _unfolds_to_little(x.shape, x.stride(), weight.shape, weight.stride(), geometry)
 
 
 @functools.lru_cache(maxsize=4096)
-def _unfolds_to_little(x: torch.Size, weight: torch.Size, geometry: Geometry) -> bool:
+def _unfolds_to_little(
+    x: torch.Size, strides: tuple[int, ...], weight: torch.Size, weight_strides: tuple[int, ...], geometry: Geometry
+) -> bool:
     if len(x) != 4 or geometry.transposed or geometry.groups > 1 or max(geometry.dilation) > 1 or 0 in (*x, *weight):
+        return False
+    # Called directly, the backward kernel misreads other layouts.
+    dense = [(shape[1:].numel(), 1, shape[3] * shape[1], shape[1]) for shape in (x, weight)]
+    if strides != dense[0] or any(n > 1 and a != b for n, a, b in zip(weight, weight_strides, dense[1], strict=True)):
         return False
     return max(x.numel() * weight[2:].numel() / math.prod(geometry.stride), weight.numel()) <= _TINY
 
@@ -107,7 +113,7 @@ def _prefers_channels_first(x: Tensor, weight: Tensor, geometry: Geometry) -> bo
 
 def _channels_first_weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     """A few images at a time, since each is copied once here and once more by oneDNN."""
-    total, count = None, -(-_LARGE_IMAGE // max(math.prod(x.shape[1:]), 1))
+    total, count = None, max(-(-_LARGE_IMAGE // max(math.prod(x.shape[1:]), 1)), 1)
     for pair in zip(grad.split(count), x.split(count), strict=True):
         planar = *map(_channels_first, pair), weight.new_empty(weight.shape)
         dw = _backward(*planar, None, *geometry, [False, True, False])[1]

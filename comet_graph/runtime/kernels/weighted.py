@@ -123,10 +123,9 @@ class Conv(Weighted):
 
     def compute(self, inputs: Inputs) -> Tensor:
         x, weight, bias = padded(inputs, 3)
-        x = self._pad(x)
         if self.as_image:
             x, weight = x.unsqueeze(2), weight.unsqueeze(2)
-        y = cpu_convolution.convolve(x, weight, bias, self.as_image or self.geometry)
+        y = cpu_convolution.convolve(self._pad(x), weight, bias, self.as_image or self.geometry)
         if y.is_meta:  # that kernel forgets the layout, which decides what the steps after it do
             y = torch.empty_like(y, memory_format=channels_last(y))
         elif self._is_mostly_weight:
@@ -138,14 +137,14 @@ class Conv(Weighted):
 
     def gradients(self, grad: Tensor, inputs: Inputs, needs: Sequence[bool]) -> Gradients:
         wanted = [bool(need) for need in padded(needs, 3)]
-        tensors = self.arrange(0, grad), self._pad(inputs[0]), inputs[1]
+        grad, x, weight = self.arrange(0, grad), *inputs[:2]
         if self.as_image:
-            dx, dw, db = cpu_convolution.gradients(*(x.unsqueeze(2) for x in tensors), self.as_image, wanted)
-            dx, dw = (None if each is None else each.squeeze(2) for each in (dx, dw))
-        else:
-            dx, dw, db = cpu_convolution.gradients(*tensors, self.geometry, wanted)
+            grad, x, weight = grad.unsqueeze(2), x.unsqueeze(2), weight.unsqueeze(2)
+        dx, dw, db = cpu_convolution.gradients(grad, self._pad(x), weight, self.as_image or self.geometry, wanted)
         if dx is not None and any(self.uneven):
             dx = F.pad(dx, [-amount for amount in self.uneven])
+        if self.as_image:
+            dx, dw = (None if each is None else each.squeeze(2) for each in (dx, dw))
         return dx, dw, db
 
     def fan_in(self, weight: Tensor) -> float:
