@@ -3,8 +3,8 @@
     python benchmarks/host_work.py [MODEL:BATCH...] [--calls]
 
 Launches are PyTorch's calls and the codec's kernels together. Bytes count each tensor of a launch once. Host time is
-CPU time outside PyTorch's operators, so a real driver adds its cost per launch. These are
-counts from shapes, and replace no measurement on a GPU. Exits 1 if ResNet-50 at batch 256 misses a target.
+CPU time outside PyTorch's operators, with the cost of intercepting them. These are counts from shapes, and replace no
+measurement on a GPU. Exits 1 if ResNet-50 at batch 256 misses a target.
 """
 
 import argparse
@@ -45,7 +45,7 @@ def steady_step(module: nn.Module, inputs: list[torch.Tensor]) -> Work:
             with autocast():
                 y = module(*inputs)
             y.backward(torch.empty_like(y))
-            steps.append(Work(gpu.launches, gpu.bytes, gpu.waits, time.process_time() - start - gpu.seconds_in_torch))
+            steps.append(Work(gpu.launches, gpu.bytes, gpu.waits, time.process_time() - start - gpu.seconds_left_out))
     return steps[-1]._replace(seconds=min(step.seconds for step in steps))
 
 

@@ -36,7 +36,7 @@ class Gpu:
     def __init__(self) -> None:
         self.launches: Counter[str] = Counter()
         self.bytes = self.waits = self.queued = self.finished = 0
-        self.seconds_in_torch = 0.0
+        self.seconds_left_out = 0.0  # in PyTorch's operators, and in counting
 
     def __getattr__(self, name: str) -> Callable[..., int]:
         return lambda *arguments: 1
@@ -54,7 +54,7 @@ class Gpu:
 
     def end_step(self) -> None:
         self.finished = self.queued
-        self.launches, self.bytes, self.waits, self.seconds_in_torch = Counter(), 0, 0, 0.0
+        self.launches, self.bytes, self.waits, self.seconds_left_out = Counter(), 0, 0, 0.0
 
 
 class _Event:
@@ -116,7 +116,7 @@ class _TorchCalls(TorchDispatchMode):
             read = [x for x in given if name not in _WRITE_ONLY or x is not args[0] if x is not kwargs.get("out")]
             self.gpu.launches[name] += 1
             self.gpu.bytes += sum(map(_size, read + made))
-        self.gpu.seconds_in_torch += time.process_time() - start
+        self.gpu.seconds_left_out += time.process_time() - start
         return result
 
 
@@ -135,7 +135,8 @@ class _Autocast(TorchFunctionMode):
     @contextlib.contextmanager
     def switched(self, device_type: str, enabled: bool) -> Iterator[None]:
         before, self.enabled = self.enabled, enabled
-        yield
+        with contextlib.nullcontext() if enabled else torch._C.DisableTorchFunction():  # a mode slows every call
+            yield
         self.enabled = before
 
 
@@ -174,11 +175,12 @@ class _CountedBackend:
     @staticmethod
     def _counted(gpu: Gpu, function: Callable[..., Any]) -> Callable[..., Any]:
         def counted(*arguments: Any) -> Any:
-            result = function(*arguments)
+            result, start = function(*arguments), time.process_time()
             if isinstance(result, scratch.LateBuffer):
                 newest = result.collector._outstanding[-1]
                 result.collector._report_values[2 * newest.slot] = 32 + 4 * int(newest.elements * BITS_PER_VALUE / 32)
             gpu.bytes += sum(map(_size, (*arguments, result)))
+            gpu.seconds_left_out += time.process_time() - start
             return result
 
         return counted
