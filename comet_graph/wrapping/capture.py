@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, fx, nn
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.utils import graph_break_reasons
 from torch._dynamo.variables.misc import DebuggingVariable
 
 from comet_graph.errors import first_line
@@ -114,12 +115,14 @@ def capturing(call: Listener, floats_vary: bool) -> Iterator[None]:
     logs = {print, warnings.warn, *(getattr(logging.Logger, name, print) for name in _LOGGING)}
     logs |= torch._dynamo.config.reorderable_logging_functions
     varying = {"specialize_float": not floats_vary, "reorderable_logging_functions": logs}
-    token = _LISTENER.set(call)
+    token, known = _LISTENER.set(call), len(graph_break_reasons)
     try:
         with torch._dynamo.config.patch(_SETTINGS | varying):
             yield
     finally:
         _LISTENER.reset(token)
+        for reason in graph_break_reasons[known:]:  # some end no graph
+            call.note_uncaptured(_describe(reason))
 
 
 @contextlib.contextmanager

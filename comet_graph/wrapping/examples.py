@@ -98,7 +98,7 @@ def _can_be_interrupted(net: nn.Module) -> bool:
 @contextlib.contextmanager
 def leaving_no_trace(module: nn.Module) -> Iterator[None]:
     """Puts back the attributes and modes, what their lists and dicts held, the buffers and the random generators."""
-    tables = [vars(part) for part in module.modules()]
+    tables: list[Any] = [vars(part) for part in module.modules()]
     tables += [value for table in tables for value in table.values() if isinstance(value, list | dict | set)]
     contents = [copy.copy(table) if type(table) in (list, dict, set) else None for table in tables]
     copies = {buffer: _copy_of(buffer) for buffer in module.buffers()}

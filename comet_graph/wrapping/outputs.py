@@ -31,7 +31,7 @@ def without_others(result: Any, keys: Keys) -> tuple[type, dict[Any, Any]]:
     return type(result), {key: value if key in keys else None for key, value in entries}
 
 
-def rebuilt(cls: type, entries: dict[Any, Any], keys: Keys) -> Any:
+def rebuilt(cls: Any, entries: dict[Any, Any], keys: Keys) -> Any:
     # Hugging Face's outputs have a field for the loss even when no labels were given.
     known = [*entries, *(field.name for field in (dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()))]
     if missing := [key for key in keys if key not in known]:
@@ -40,5 +40,5 @@ def rebuilt(cls: type, entries: dict[Any, Any], keys: Keys) -> Any:
     if dataclasses.is_dataclass(cls) or hasattr(cls, "_fields"):
         return cls(**entries)
     if issubclass(cls, Mapping):
-        return entries if hasattr(cls, "default_factory") else cls(entries)  # type: ignore[call-arg]
+        return entries if hasattr(cls, "default_factory") else cls(entries)
     return cls(entries.values())

@@ -42,14 +42,17 @@ class Program:
                 result = values[outputs[0]] = function(*[values[name] for name in inputs])  # type: ignore[misc]
             for name in dead:
                 del values[name]
-            if region is None and (type(result) is tuple or _is_large(result)):
+            if region is None and (type(result) is tuple or _may_have_saved_much(result)):
                 tape.saved.collect(outputs[0], result if type(result) is tuple else (result,))
             del result
-        return tuple(values[name] for name in self.results)
+        results = tuple(values[name] for name in self.results)
+        tape.saved.collect("output", results)
+        return results
 
 
-def _is_large(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad and 4 * value.numel() >= LEAST_BYTES
+def _may_have_saved_much(result: Any) -> bool:
+    """True of a large result, and of a loss. What the other calls save is collected later."""
+    return isinstance(result, Tensor) and result.requires_grad and not 4 < 4 * result.numel() < LEAST_BYTES
 
 
 def _line(unit: Unit, module: fx.GraphModule) -> _Line:

@@ -64,7 +64,7 @@ class Session:
             return self.entry(net, function, None, args, kwargs)
         else:
             result = self._step(net, function, args, kwargs)
-        return result if self.outputs is None else rebuilt(*result, self.outputs)
+        return result if self.outputs is None else rebuilt(result[0], result[1], self.outputs)
 
     def _step(self, net: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]

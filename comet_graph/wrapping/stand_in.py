@@ -76,7 +76,7 @@ def _sharing(module: nn.Module, cls: type) -> Any:
 
 def _adopt(module: nn.Module, session: Session) -> nn.Module:
     if "_comet_base" not in vars(type(module)):
-        object.__setattr__(module, "__class__", _subclass(type(module)))
+        object.__setattr__(module, "__class__", _subclass(type(module)))  # type: ignore[arg-type]
     _SESSIONS[module] = session
     return module
 

@@ -62,7 +62,7 @@ class SavedValues:
     def skip(self, node: Any) -> None:
         """For a region, which stores its own values. What lies behind it has been collected."""
         if self.waiting:
-            _follow_gates(node, kind_of(type(node)))
+            _follow_gates(node, kind_of(node.__class__))
         node.metadata[_SEEN] = None
 
     def note(self, name: str, tensor: Tensor) -> None:
@@ -95,7 +95,8 @@ class SavedValues:
             manager.kept_bytes[name] = manager.kept_bytes.get(name, 0) + size
 
     def _new_nodes(self, results: Iterable[Any]) -> list[Any]:
-        found, pending = [], [y.grad_fn for y in results if isinstance(y, Tensor)]
+        found = []
+        pending: list[Any] = [y.grad_fn for y in results if isinstance(y, Tensor)]
         while pending:
             node = pending.pop()
             if node is None or type(node) is _Leaf or _SEEN in node.metadata or node._sequence_nr() < self.first_node:
@@ -106,7 +107,7 @@ class SavedValues:
         return sorted(found, key=lambda node: node._sequence_nr())
 
     def _visit(self, place: str, node: Any) -> None:
-        kind = kind_of(type(node))
+        kind = kind_of(node.__class__)
         if self.waiting:
             _follow_gates(node, kind)
         for field, tolerance in kind.fields:

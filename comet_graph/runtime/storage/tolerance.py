@@ -33,7 +33,7 @@ _PRODUCTS = {
     "NativeDropout": "",
 }
 _SMOOTH = {"Gelu": "self", "Silu": "self", "Mish": "self", "Glu": "self"}
-_SHAPE_ONLY = {"IndexAdd": "source", "IndexCopy": "source", "Gather": "self"} | {
+_SHAPE_ONLY = {"IndexAdd": "source", "IndexCopy": "source", "Gather": "self", "FftR2C": "self"} | {
     f"{kind}{rank}D{suffix}": "self"
     for kind in ("AvgPool", "AdaptiveAvgPool", "AdaptiveMaxPool", "ReflectionPad", "ReplicationPad", "MaxPool")
     for rank in (1, 2, 3)
