@@ -40,6 +40,8 @@ _SETTINGS = {
 # Where PyTorch can, it keeps our captures from counting towards the limit of the user's own torch.compile.
 _ISOLATED = {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
 _LOGGING = ("debug", "info", "warning", "error", "log", "info_once", "warning_once", "warning_advice")
+_HOOK_KINDS = ("forward_pre", "forward", "backward_pre", "backward")
+FAILED = "Dynamo failed"
 _SERIAL = itertools.count()
 
 
@@ -79,10 +81,6 @@ class Graph:
         return self.module(*arguments) if call is None else call.run_graph(self, arguments)
 
 
-def _backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-    return Graph(module, example_inputs).run
-
-
 def _anchor(placeholders: Sequence[fx.Node]) -> tuple[int, int] | None:
     """The position of an argument that is a weight of the frame's `self`, and how many names lead from there to it."""
     for position, node in enumerate(placeholders):
@@ -103,9 +101,14 @@ def _enter(self: Any, function: Callable[..., Any], keys: Keys | None, args: Any
 
 
 def new_entry() -> Callable[..., Any]:
-    """A compiled `_enter`. Dynamo remembers captures and changing sizes by code object, so each gets its own."""
-    code = _enter.__code__.replace(co_name=f"wrapped_{next(_SERIAL)}")
-    return torch.compile(types.FunctionType(code, globals()), backend=_backend, **_ISOLATED)  # type: ignore[call-overload]
+    """A compiled `_enter` that remembers nothing. Dynamo files its captures by code object and by back end."""
+    function = types.FunctionType(_enter.__code__.replace(co_name=f"wrapped_{next(_SERIAL)}"), globals())
+    return torch.compile(function, backend=lambda *given: Graph(*given).run, **_ISOLATED)  # type: ignore[call-overload]
+
+
+def global_hooks() -> tuple[int, ...]:
+    """Those on all modules, which Dynamo's guards don't notice."""
+    return tuple(key for kind in _HOOK_KINDS for key in getattr(nn.modules.module, f"_global_{kind}_hooks"))
 
 
 @contextlib.contextmanager
@@ -139,7 +142,7 @@ def _divert(record: logging.LogRecord) -> bool:
     if call is None or record.levelno != logging.WARNING:
         return True
     if record.exc_info and record.exc_info[1] is not None:
-        call.note_uncaptured(f"Dynamo failed: {first_line(record.exc_info[1])}")
+        call.note_uncaptured(f"{FAILED}: {first_line(record.exc_info[1])}")
     return False
 
 

@@ -5,6 +5,7 @@ import copy
 import fnmatch
 import inspect
 import random
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from comet_graph.errors import CometError, first_line
 from comet_graph.wrapping import capture
 from comet_graph.wrapping.session import Session
 from comet_graph.wrapping.signatures import describe_call
+
+_CONTAINERS = (list, dict, set, OrderedDict, defaultdict, deque)
 
 
 def example_call(module: nn.Module, example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -89,9 +92,13 @@ def _copy_of(x: Tensor) -> Tensor:
 
 
 def _can_be_interrupted(net: nn.Module) -> bool:
-    """Sharded and lazy weights are prepared by hooks, which expect the call to finish. So may a patched forward."""
+    """Sharded and lazy weights are prepared by hooks, which expect the call to finish. So may a patched forward.
+
+    Wrapped, rewritten and scripted parts would really run.
+    """
     is_plain = all(type(weight) is nn.Parameter for weight in net.parameters())
-    has_parts = any(hasattr(type(part), "_comet_part") for part in net.modules() if part is not net)
+    inner = [part for part in net.modules() if part is not net]
+    has_parts = any(hasattr(type(part), "_comet_part") or isinstance(part, torch.jit.ScriptModule) for part in inner)
     return is_plain and not has_parts and not net._forward_pre_hooks and "forward" not in vars(net)
 
 
@@ -99,20 +106,20 @@ def _can_be_interrupted(net: nn.Module) -> bool:
 def leaving_no_trace(module: nn.Module) -> Iterator[None]:
     """Puts back the attributes and modes, what their lists and dicts held, the buffers and the random generators."""
     tables: list[Any] = [vars(part) for part in module.modules()]
-    tables += [value for table in tables for value in table.values() if isinstance(value, list | dict | set)]
-    contents = [copy.copy(table) if type(table) in (list, dict, set) else None for table in tables]
+    tables += [value for table in tables for value in table.values() if type(value) in _CONTAINERS]
+    contents = [copy.copy(table) for table in tables]
     copies = {buffer: _copy_of(buffer) for buffer in module.buffers()}
     python_state, numpy_state = random.getstate(), np.random.get_state()
     gpus = list({weight.device for weight in module.parameters() if weight.is_cuda})
     try:
         for part in module.modules():
-            part._buffers.update({name: copies[x] for name, x in part._buffers.items() if x is not None})
+            if not isinstance(part, torch.jit.ScriptModule):
+                part._buffers.update({name: copies[x] for name, x in part._buffers.items() if x is not None})
         with torch.random.fork_rng(devices=gpus):
             yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
         for table, content in zip(tables, contents, strict=True):
-            if content is not None:
-                table.clear()
-                (table.extend if isinstance(table, list) else table.update)(content)
+            table.clear()
+            (table.extend if isinstance(table, list | deque) else table.update)(content)

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import fnmatch
-import functools
 import itertools
 import warnings
 import weakref
@@ -44,15 +43,19 @@ class Session:
         self.planner = Planner(settings, self.manager)
         self.uncaptured: dict[str, None] = {}  # the reasons, in order
         self.last_call: dict[str, Any] | None = None  # shapes and types, for export_onnx
+        self.entries: dict[tuple[int, ...], Callable[..., Any]] = {}  # by the global hooks that they were made under
         self.calls = 0
         self.captures = 0  # calls that brought a new graph
         self.captures_in_a_row = 0
         self.patterns_checked = False
         self.differentiates = False  # the module's own code calls autograd
 
-    @functools.cached_property
+    @property
     def entry(self) -> Callable[..., Any]:
-        return capture.new_entry()
+        if (hooks := capture.global_hooks()) not in self.entries:
+            self.entries = {key: entry for key, entry in self.entries.items() if not key}
+            self.entries[hooks] = capture.new_entry()
+        return self.entries[hooks]
 
     def call(self, net: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`function(net, *args, **kwargs)`, with less held for backward."""
@@ -173,7 +176,7 @@ class Call:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        token = SAVED.set(self.saved)
+        token, reasons = SAVED.set(self.saved), len(self.session.uncaptured)
         autocast = {device: torch.is_autocast_enabled(device) for device in ("cpu", "cuda")}
         try:
             with capture.capturing(self, floats_vary=self.session.captures >= _FLOATS_VARY_AFTER):
@@ -182,6 +185,10 @@ class Call:
             torch.set_grad_enabled(True)
             for device, enabled in autocast.items():
                 torch.set_autocast_enabled(device, enabled)
+            for reason in list(self.session.uncaptured)[reasons:]:
+                if reason.startswith(capture.FAILED):  # on a bad input, and it would never try that code again
+                    del self.session.uncaptured[reason]
+                    self.session.entries.clear()
             raise
         finally:
             SAVED.reset(token)

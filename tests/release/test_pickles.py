@@ -77,6 +77,18 @@ def test_a_new_wrapped_pickle_names_one_stable_function():
     assert twin.train.__self__ is twin and comet_graph.compression_state(twin) == comet_graph.compression_state(net)
 
 
+def test_pickled_wrapped_parts_and_their_state_open():
+    stored = opened("pickles_v2/wrapped_parts.pt")
+    net = stored["net"]
+    assert [session_of(part).settings.noise_share for part in net] == [0.02, 0.03]
+    states = [comet_graph.compression_state(net)]
+    comet_graph.restore_compression(net, stored["state"])
+    for state in (*states, comet_graph.compression_state(net)):
+        for part, old in zip(state["parts"], stored["state"]["parts"], strict=True):
+            assert {k: v[:3] for k, v in part["bounds"].items()} == {k: v[:3] for k, v in old["bounds"].items()} != {}
+    assert_trains_on(stored)
+
+
 def test_the_released_classes_are_not_needed():
     class Unpickler(pickle.Unpickler):
         def find_class(self, module, name):

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from wrap_cases import Around, assert_same_as_plain, captures, convolutions, distance, gradients, loss_of
 
@@ -18,6 +19,11 @@ import comet_graph
 class Reversed(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clone())
     backward = staticmethod(lambda ctx, grad: -grad)
+
+
+class Watching(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        return function(*args, **(kwargs or {}))
 
 
 def hooked(s, h):
@@ -129,6 +135,31 @@ def test_side_effects_happen_once_for_each_call(capsys):
     assert module.history == plain.history == [4]
     assert capsys.readouterr() == ("rows 4\n" * 2, "width 8\n" * 2)
     assert not comet_graph.report(net).uncaptured
+
+
+def test_a_global_hook_added_later():
+    module, x = convolutions(), torch.randn(2, 3, 9, 9)
+    net = comet_graph.wrap(module, x)
+    with nn.modules.module.register_module_forward_hook(lambda layer, inputs, output: output * 2):
+        assert_close(net(x), module(x))
+    assert_close(net(x), module(x))
+    assert captures(net) == 2
+
+
+def test_a_bad_input_or_a_dispatch_mode_does_not_end_the_capturing():
+    net, x = comet_graph.wrap(convolutions()), torch.randn(2, 3, 9, 9)
+    with pytest.raises(RuntimeError, match="3 channels"):
+        net(x[:, :2])
+    with Watching():
+        net(x)
+    gradients(net, x)
+    assert comet_graph.report(net).ratio > 1 and not comet_graph.report(net).uncaptured
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_scripted_submodule():
+    module = Around(lambda s, h: s.last(s.inner(h)), inner=torch.jit.script(nn.BatchNorm1d(8, affine=False)))
+    assert_same_as_plain(module, torch.randn(4, 8))
 
 
 def test_an_input_changed_in_place():
