@@ -72,6 +72,7 @@ def rehearse(net: nn.Module, session: Session, args: tuple[Any, ...], kwargs: di
         ) from error
     finally:
         session.planner.refuses = False
+    session.note_classes(net)
     _check_patterns(net, session)
 
 

@@ -44,6 +44,7 @@ class Session:
         self.uncaptured: dict[str, None] = {}  # the reasons, in order
         self.last_call: dict[str, Any] | None = None  # shapes and types, for export_onnx
         self.entries: dict[tuple[int, ...], Callable[..., Any]] = {}  # by the global hooks that they were made under
+        self.forwards: dict[Any, Any] = {}  # by class; Dynamo's guards don't notice one being replaced
         self.calls = 0
         self.captures = 0  # calls that brought a new graph
         self.captures_in_a_row = 0
@@ -52,6 +53,8 @@ class Session:
 
     @property
     def entry(self) -> Callable[..., Any]:
+        if any(cls.forward != forward for cls, forward in self.forwards.items()):
+            self.entries, self.forwards = {}, {}
         if (hooks := capture.global_hooks()) not in self.entries:
             self.entries = {key: entry for key, entry in self.entries.items() if not key}
             self.entries[hooks] = capture.new_entry()
@@ -79,7 +82,8 @@ class Session:
         call.saved.collect(UNCAPTURED, tree_leaves(result))
         call.saved.finish(lambda: itertools.chain(inputs, net.buffers()))
         is_new = len(self.planner.programs) > graphs
-        if is_new or self.last_call is None:
+        if is_new or self.calls == 1:
+            self.note_classes(net)
             self.last_call = describe_call(args, kwargs)
         self._count(is_new)
         if isinstance(budget := self.settings.memory_budget, int) and not self.planner.is_whole:
@@ -89,6 +93,10 @@ class Session:
             if complaint := self.unmatched_pattern():
                 warnings.warn(complaint, CometWarning, stacklevel=2)
         return result
+
+    def note_classes(self, net: nn.Module) -> None:
+        classes = {type(part) for part in net.modules() if not isinstance(part, torch.jit.ScriptModule)}
+        self.forwards = {cls: cls.forward for cls in classes}
 
     def _salt(self, current: Pass) -> None:
         """Equal blocks differ in their dither by their order in the first step, which another run repeats."""

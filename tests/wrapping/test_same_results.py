@@ -146,6 +146,13 @@ def test_a_global_hook_added_later():
     assert captures(net) == 2
 
 
+def test_a_class_patched_later(monkeypatch):
+    module, x = convolutions(), torch.randn(2, 3, 9, 9)
+    net = comet_graph.wrap(module, x)
+    monkeypatch.setattr(nn.ReLU, "forward", lambda self, x: x.tanh())
+    assert_close(net(x), module(x))
+
+
 def test_a_bad_input_or_a_dispatch_mode_does_not_end_the_capturing():
     net, x = comet_graph.wrap(convolutions()), torch.randn(2, 3, 9, 9)
     with pytest.raises(RuntimeError, match="3 channels"):
