@@ -66,19 +66,22 @@ class Graph:
         self.break_reason = _describe(ending) if ending is not None and ending.graph_break else None
         frame = InstructionTranslator.current_tx().f_code
         self.is_whole = self.break_reason is None and frame.co_filename == __file__  # it holds all of the call
-        # Regions can't be differentiated twice once they have compressed.
-        self.precedes_backward = bool(re.search(r"autograd\.grad|\.backward\(", ending.reason if ending else ""))
         self.placeholders = module.graph.find_nodes(op="placeholder", sort=False)
         self.subclasses = {
             position: type(x)
             for position, x in enumerate(example_inputs)
-            if isinstance(x, Tensor) and type(x) not in (Tensor, nn.Parameter)
+            if isinstance(x, Tensor) and not _is_ordinary(type(x))
         }
         self.anchor = _anchor(self.placeholders)
 
     def run(self, *arguments: Any) -> Any:
         call = listener()
         return self.module(*arguments) if call is None else call.run_graph(self, arguments)
+
+
+def _is_ordinary(cls: type[Tensor]) -> bool:
+    is_inert = cls is Tensor or cls.__torch_function__ is nn.Parameter.__torch_function__
+    return is_inert and cls.__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 def _anchor(placeholders: Sequence[fx.Node]) -> tuple[int, int] | None:

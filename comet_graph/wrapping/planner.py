@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from comet_graph import compatibility
@@ -20,17 +20,16 @@ from comet_graph.settings import SMALLEST, Settings
 from comet_graph.wrapping.capture import Graph
 from comet_graph.wrapping.program import Program
 
-_GROWTH = 2.0  # without a budget, a plan serves inputs up to this many times the size that it was made for
+_GROWTH = 1.5  # without a budget, a plan serves sizes up to this many times those that it was made for
 
 
 class _Planned(NamedTuple):
     program: Program | None  # None runs the graph as it is
     budget: Budget | None
-    varying: Sequence[int]  # the positions of the arguments whose sizes may change
-    most: Sequence[float]  # the elements that each of those may have
+    most: Sequence[tuple[int, int, float]]  # for each size that may change: its argument, its axis and its limit
 
 
-_AS_IT_IS = _Planned(None, None, (), ())
+_AS_IT_IS = _Planned(None, None, ())
 
 
 class Scopes:
@@ -52,7 +51,7 @@ class Planner:
     def __init__(self, settings: Settings, manager: Manager) -> None:
         self.settings = settings
         self.manager = manager
-        self.programs: dict[tuple[Graph, str], _Planned] = {}
+        self.programs: dict[tuple[Graph, str], list[_Planned]] = {}
         self.scopes = Scopes()
         self.is_whole = True  # whether each call so far was one graph
         self.refuses = False  # whether a budget that can't be met is an error, as it is for an example
@@ -61,15 +60,16 @@ class Planner:
         self, graph: Graph, net: nn.Module, arguments: Sequence[Any], complain: Callable[[str], None]
     ) -> tuple[Program | None, Budget | None]:
         key = graph, self.scopes.of(graph, net, arguments)
-        known = self.programs.get(key)
-        if known is None or any(arguments[i].numel() > n for i, n in zip(known.varying, known.most, strict=True)):
+        plans = self.programs.get(key, ())
+        known = next((each for each in plans if all(arguments[i].shape[a] <= n for i, a, n in each.most)), None)
+        if known is None:
             try:
                 known = self._prepare(graph, net, key[1], arguments, complain)
             except InternalError as error:
                 complain(str(error))
                 warnings.warn(f"Part of a wrapped module runs as it is: {error}", CometWarning, stacklevel=2)
                 known = _AS_IT_IS
-            self.programs[key] = known
+            self.programs[key] = [*plans, known]
             self.is_whole &= graph.is_whole
         return known[:2]
 
@@ -91,10 +91,14 @@ class Planner:
         self.manager.add_edges(plan.edges)
         limit = plan.settings.memory_budget
         budget = Budget(int(limit * (1 - RESERVE)), 1) if isinstance(limit, int) else None
-        examples = [node.meta["example_value"] for node in graph.placeholders]
-        varying = [i for i, x in enumerate(examples) if isinstance(x, Tensor) and isinstance(x.numel(), torch.SymInt)]
         growth = 1.0 if isinstance(self.settings.memory_budget, int) else _GROWTH
-        return _Planned(Program(plan, graph.module), budget, varying, [growth * arguments[i].numel() for i in varying])
+        most = [
+            (position, axis, growth * arguments[position].shape[axis])
+            for position, node in enumerate(graph.placeholders)
+            for axis, size in enumerate(getattr(node.meta["example_value"], "shape", ()))
+            if isinstance(size, torch.SymInt)
+        ]
+        return _Planned(Program(plan, graph.module), budget, most)
 
     def _plan_within_reach(self, graph: Graph, net: nn.Module, scope: str, arguments: Sequence[Any]) -> Plan:
         if not isinstance(self.settings.memory_budget, int):
@@ -111,7 +115,8 @@ class Planner:
 
 def plan_graph(graph: Graph, net: nn.Module, scope: str, arguments: Sequence[Any], settings: Settings) -> Plan:
     own = {id(tensor): name for name, tensor in (*net.named_buffers(), *net.named_parameters())}
-    names, sizes = {}, {}
+    names: dict[fx.Node, str] = {}
+    sizes: dict[Any, int] = {}
     for node, x in zip(graph.placeholders, arguments, strict=True):
         if id(x) in own:
             names[node] = own[id(x)]

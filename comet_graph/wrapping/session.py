@@ -23,6 +23,7 @@ from comet_graph.runtime.storage.saved import UNCAPTURED, SavedValues
 from comet_graph.settings import Settings
 from comet_graph.sizes import format_size
 from comet_graph.wrapping import capture, ties
+from comet_graph.wrapping.double_backward import mentions_create_graph
 from comet_graph.wrapping.outputs import checked_keys, rebuilt, without_others
 from comet_graph.wrapping.planner import Planner
 from comet_graph.wrapping.replays import SAVED
@@ -49,7 +50,7 @@ class Session:
         self.captures = 0  # calls that brought a new graph
         self.captures_in_a_row = 0
         self.patterns_checked = False
-        self.differentiates = False  # the module's own code calls autograd
+        self._differentiates: bool | None = None
 
     @property
     def entry(self) -> Callable[..., Any]:
@@ -97,6 +98,11 @@ class Session:
     def note_classes(self, net: nn.Module) -> None:
         classes = {type(part) for part in net.modules() if not isinstance(part, torch.jit.ScriptModule)}
         self.forwards = {cls: cls.forward for cls in classes}
+
+    def differentiates(self, net: nn.Module) -> bool:
+        if self._differentiates is None:
+            self._differentiates = mentions_create_graph(net)
+        return self._differentiates
 
     def _salt(self, current: Pass) -> None:
         """Equal blocks differ in their dither by their order in the first step, which another run repeats."""
@@ -179,20 +185,15 @@ class Call:
         self.session, self.net = session, net
         batch = next((x.shape[0] for x in inputs if x.dim() and not x.is_nested), 1)
         self.current = Pass(session.manager, batch)
-        self.current.exact |= session.differentiates
         self.saved = SavedValues(self.current, session.settings.error_bounds)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         token, reasons = SAVED.set(self.saved), len(self.session.uncaptured)
-        autocast = {device: torch.is_autocast_enabled(device) for device in ("cpu", "cuda")}
         try:
-            with capture.capturing(self, floats_vary=self.session.captures >= _FLOATS_VARY_AFTER):
+            with _modes_restored(), capture.capturing(self, self.session.captures >= _FLOATS_VARY_AFTER):
                 yield
-        except BaseException:  # in a graph, a `with` block is two calls, and the second hasn't run
-            torch.set_grad_enabled(True)
-            for device, enabled in autocast.items():
-                torch.set_autocast_enabled(device, enabled)
+        except Exception:
             for reason in list(self.session.uncaptured)[reasons:]:
                 if reason.startswith(capture.FAILED):  # on a bad input, and it would never try that code again
                     del self.session.uncaptured[reason]
@@ -204,9 +205,10 @@ class Call:
     def run_graph(self, graph: capture.Graph, arguments: Sequence[Any]) -> Any:
         if graph.break_reason is not None:
             self.note_uncaptured(graph.break_reason)
-        if graph.precedes_backward:
-            self.session.differentiates = self.current.exact = True
-            self.note_uncaptured("the module takes gradients in its own forward, so nothing is compressed")
+        if not graph.is_whole and self.session.differentiates(self.net):  # autograd.grad always breaks the graph
+            self.note_uncaptured("the module's own code uses create_graph, so nothing is compressed")
+            self.saved.error_bounds = {"*": 0.0}
+            return graph.module(*arguments)
         self.saved.collect(UNCAPTURED, arguments)
         program, budget = self.session.planner.program_for(graph, self.net, arguments, self.note_uncaptured)
         if graph.tied:
@@ -224,6 +226,25 @@ class Call:
 
     def note_uncaptured(self, reason: str) -> None:
         self.session.uncaptured[reason] = None
+
+
+@contextlib.contextmanager
+def _modes_restored() -> Iterator[None]:
+    """After an error. In a graph a `with` block is two calls, and the second hasn't run."""
+    autocast = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
+    torch.autocast_increment_nesting()
+    depth = torch.autocast_decrement_nesting()
+    try:
+        yield
+    except BaseException:
+        torch.set_grad_enabled(True)
+        for kind, enabled, dtype in autocast:
+            torch.set_autocast_enabled(kind, enabled)
+            torch.set_autocast_dtype(kind, dtype)
+        for _ in range(torch.autocast_increment_nesting() - depth):
+            torch.autocast_decrement_nesting()
+        torch.clear_autocast_cache()
+        raise
 
 
 def _is_checkpointed() -> bool:

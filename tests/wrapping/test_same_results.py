@@ -59,7 +59,17 @@ def broken_loop(s, h):
 
 
 def forces(s, h):
-    return torch.autograd.grad(s.last(h.tanh()).sin().sum(), h, create_graph=True)[0]
+    energy = s.last(h.tanh()).sin()
+    return slope(energy.sum() / energy.abs().max().item(), h)
+
+
+def slope(y, x):
+    return torch.autograd.grad(y, x, create_graph=True)[0]
+
+
+def balanced(s, h):
+    y = s.last(h.relu())
+    return y / torch.autograd.grad(y.sum(), s.last.weight, retain_graph=True)[0].norm()
 
 
 def checkpointed(reentrant):
@@ -84,7 +94,8 @@ CODE = {
     "autocast blocks": without_autocast,
     "caught error": caught,
     "break in a loop": broken_loop,
-    "gradient in forward": forces,
+    "gradient in forward": balanced,
+    "second derivative": forces,
     "checkpoint with dropout": checkpointed(False),
     "reentrant checkpoint": checkpointed(True),
 }
@@ -201,6 +212,7 @@ def test_an_error_leaves_the_modes_as_they_were():
     with pytest.raises(IndexError):
         comet_graph.wrap(Around(lookup))(torch.randn(1, 8), torch.tensor([5]))
     assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+    assert (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()) == (1, 0)
 
 
 class Recurrent(nn.Module):
