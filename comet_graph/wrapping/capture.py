@@ -110,8 +110,9 @@ def new_entry() -> Callable[..., Any]:
 
 
 def global_hooks() -> tuple[int, ...]:
-    """Those on all modules, which Dynamo's guards don't notice."""
-    return tuple(key for kind in _HOOK_KINDS for key in getattr(nn.modules.module, f"_global_{kind}_hooks"))
+    """Those on all modules, which Dynamo's guards don't notice, and dispatch modes, which make it give up for good."""
+    hooks = (key for kind in _HOOK_KINDS for key in getattr(nn.modules.module, f"_global_{kind}_hooks"))
+    return (*hooks, *[-1] * torch._C._len_torch_dispatch_stack())
 
 
 @contextlib.contextmanager
