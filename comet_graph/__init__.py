@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from comet_graph.api import export_onnx, load, rewrite
     from comet_graph.codec import compress, decompress
     from comet_graph.control import attach, compression_state, exact, report, restore_compression
+    from comet_graph.estimation import estimate
     from comet_graph.wrapping import wrap
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "compress",
     "compression_state",
     "decompress",
+    "estimate",
     "exact",
     "export_onnx",
     "load",
@@ -32,6 +34,7 @@ _HOMES = {
     "api": ("export_onnx", "load", "rewrite"),
     "codec": ("compress", "decompress"),
     "control": ("attach", "compression_state", "exact", "report", "restore_compression"),
+    "estimation": ("estimate",),
     "wrapping": ("wrap",),
 }
 

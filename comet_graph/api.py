@@ -1,12 +1,14 @@
 """From a model file to a module, and back to files."""
 
+import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
+import torch
 from torch import nn
 
 from comet_graph import importers
@@ -14,11 +16,13 @@ from comet_graph.errors import CometError
 from comet_graph.export.folder import check_destination, read_folder, write_folder
 from comet_graph.export.module import build, instantiate, origin_of, source_graph
 from comet_graph.export.onnx_file import replace_onnx
-from comet_graph.export.summary import summarise
+from comet_graph.export.summary import Study, summarise
+from comet_graph.ir import annotations
 from comet_graph.passes.pipeline import make_plan, prepare
 from comet_graph.runtime.network import Network, networks_in
 from comet_graph.runtime.parts import parts_in
 from comet_graph.settings import Settings
+from comet_graph.sizes import parse_size
 
 PathLike = str | os.PathLike[str]
 
@@ -42,6 +46,7 @@ def rewrite(
     update_interval: int | None = None,
     batch: int | None = None,
     memory_budget: int | str | None = None,
+    precision: str | None = None,
 ) -> Network:
     """Turn an .onnx file, a Caffe .prototxt or a built-in name into a module that trains in less memory.
 
@@ -67,6 +72,7 @@ def rewrite(
         update_interval=update_interval,
         batch=batch,
         memory_budget=memory_budget,
+        precision=precision,
     )
     plan = make_plan(prepared, settings)
     net = instantiate(prepared, plan, {})
@@ -86,7 +92,7 @@ def _open(model: PathLike, **options: Any) -> tuple[ir.Model, Settings]:
                 "Rewrite the original model file with the other options."
             )
         prepared, saved, _ = read_folder(Path(model))
-        return prepared, replace(saved, device=settings.device, **chosen)
+        return prepared, replace(saved, **{"device": settings.device} | chosen)
     outputs, freeze, unfreeze = (_listed(options.get(name)) for name in ("outputs", "freeze", "unfreeze"))
     shared: dict[str, Any] = {"input_shapes": options.get("input_shapes"), "outputs": outputs or None}
     shared["reinit"] = options.get("reinit", False)
@@ -138,3 +144,57 @@ def plan_summary(model: nn.Module | PathLike, **options: Any) -> dict[str, Any]:
     else:
         prepared, settings = _open(model, **options)
     return summarise(prepared, make_plan(prepared, settings))
+
+
+def studies_of(
+    model: Network | PathLike, example: Any, optimizer: str, options: Mapping[str, Any]
+) -> tuple[Callable[[Settings], Study], Settings]:
+    """For `estimate`: what studies a model under any settings, and the settings asked for."""
+    known = {field.name for field in fields(Settings)}
+    known |= set() if isinstance(model, Network) else set(inspect.signature(rewrite).parameters) - {"model", "out"}
+    if unknown := sorted(set(options) - known):
+        raise CometError(f"estimate has no option {unknown[0]!r} for this model. It takes {', '.join(sorted(known))}.")
+    if isinstance(model, Network):
+        prepared, settings = source_graph(model), replace(settings_of(model), **options)
+    else:
+        prepared, settings = _open(model, **options)
+    if example is not None:
+        settings = replace(settings, batch=_example_batch(prepared, example))
+    return lambda chosen: Study.of_file(prepared, make_plan(prepared, chosen), optimizer), settings
+
+
+def _example_batch(prepared: ir.Model, example: Any) -> int:
+    inputs = prepared.graph.inputs
+    given = example if isinstance(example, tuple | list | Mapping) else [example]
+    tensors = [given.get(x.name) for x in inputs] if isinstance(given, Mapping) else given
+    if len(tensors) != len(inputs) or not all(isinstance(x, torch.Tensor) for x in tensors):
+        raise CometError(f"The example needs a tensor for each of {', '.join(str(x.name) for x in inputs)}.")
+    pairs = [
+        (pair, n)
+        for x, t in zip(inputs, tensors, strict=True)
+        for pair, n in zip(annotations.sizes(x) or (), t.shape, strict=False)
+    ]
+    batch = next((n // pair[0] for pair, n in pairs if pair[0]), 1)
+    for x, tensor in zip(inputs, tensors, strict=True):
+        if (planned := annotations.shape_at(x, batch)) != tuple(tensor.shape):
+            raise CometError(
+                f"The model was read with {x.name!r} of shape {planned}, but the example has {tuple(tensor.shape)}. "
+                f"Pass input_shapes={{{x.name!r}: {tuple(tensor.shape)}}} with the model's file."
+            )
+    return batch
+
+
+def fit_device(
+    net: Network, device_memory: int | str, optimizer: str, precision: str, device: str, batch: int | None
+) -> tuple[int, int]:
+    """The batch and the memory budget for a device. With no batch given, the largest that fits without offloading."""
+    memory, prepared = parse_size(device_memory), source_graph(net)
+    settings = replace(settings_of(net), precision=precision, device=device, batch=batch, memory_budget=None)
+    study = Study.of_file(prepared, make_plan(prepared, settings), optimizer.lower())
+    if batch is None and study.fixed_batch is None:
+        # The planner's own answer, since it keeps a reserve and makes room for probes. A larger batch leaves it less.
+        most = max(study.largest_batch(study.planned, memory), 1)
+        roomy = make_plan(prepared, replace(settings, memory_budget=study.job.room(memory, most)))
+        batch = max(min(roomy.largest_batch_without_offload or 1, most), 1)
+    batch = batch or study.batch
+    return batch, study.job.room(memory, batch)

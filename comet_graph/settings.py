@@ -11,6 +11,7 @@ from comet_graph.sizes import parse_size
 
 SMALLEST = "min"  # as a memory budget: the smallest peak that spills nothing
 POLICIES = ("noise", "comet", "fixed", "lossless")
+PRECISIONS = ("float32", "bfloat16", "float16")
 
 
 def _default_device() -> str:
@@ -27,10 +28,18 @@ class Settings:
     batch: int | None = None
     memory_budget: int | str | None = None  # bytes, or SMALLEST
     device: str = field(default_factory=_default_device)  # the kind of device that estimates are for
+    precision: str = "float32"  # the type of the autocast that they are for
 
     def __post_init__(self) -> None:
         if self.policy not in POLICIES:
             raise CometError(f"There is no policy {self.policy!r}. Choose one of {', '.join(POLICIES)}.")
+        self.precision = str(self.precision).removeprefix("torch.")
+        if self.precision not in PRECISIONS:
+            raise CometError(f"There is no precision {self.precision!r}. Choose one of {', '.join(PRECISIONS)}.")
+        try:
+            self.device = torch.device(self.device).type
+        except (RuntimeError, TypeError):
+            raise CometError(f"There is no device {self.device!r}. Give one such as cpu or cuda.") from None
         if not isinstance(self.error_bounds, Mapping):
             raise CometError("error_bounds must map edge patterns to bounds, such as {'*layer1*': 0.01}.")
         for pattern, bound in self.error_bounds.items():

@@ -19,6 +19,7 @@ from comet_graph.ir.editing import Editor, prune
 from comet_graph.ir.plan import Plan
 from comet_graph.passes.analysis.infer_sizes import infer_sizes
 from comet_graph.passes.analysis.tracing import Tracer
+from comet_graph.passes.lower.assume_autocast import assume_autocast
 from comet_graph.passes.lower.captured.convert import convert
 from comet_graph.passes.lower.drop_unused_constants import drop_unused_constants
 from comet_graph.passes.lower.fuse_activations import fuse_activations
@@ -200,7 +201,9 @@ def make_plan(prepared: ir.Model, settings: Settings) -> Plan:
     """Decide how a prepared graph trains. The graph itself is left as it is."""
     fixed = annotations.fixed_batch(prepared)
     with origin.refusals_naming(origin.source(prepared)):
-        return schedule(Plan(lower(prepared), settings, fixed[0] if fixed else settings.batch or DEFAULT_BATCH))
+        model = lower(prepared)
+        run(assume_autocast, model.graph, settings.precision)
+        return schedule(Plan(model, settings, fixed[0] if fixed else settings.batch or DEFAULT_BATCH))
 
 
 @collector_paused()

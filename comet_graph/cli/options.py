@@ -11,6 +11,7 @@ import click
 
 import comet_graph
 from comet_graph.errors import CometError
+from comet_graph.sizes import parse_size
 
 if TYPE_CHECKING:
     from comet_graph.runtime.network import Network
@@ -63,6 +64,13 @@ def _budget(ctx: click.Context, option: click.Parameter, text: str | None) -> in
 
     try:
         return Settings(memory_budget=text).memory_budget
+    except CometError as error:
+        raise click.BadParameter(str(error)) from error
+
+
+def _size(ctx: click.Context, option: click.Parameter, text: str | None) -> int | None:
+    try:
+        return None if text is None else parse_size(text)
     except CometError as error:
         raise click.BadParameter(str(error)) from error
 
@@ -133,6 +141,12 @@ budget_option = click.option(
     callback=_budget,
     help="Save only as much as it takes for a step's peak to fit, such as 2GiB. "
     "'min' gives the smallest peak that spills nothing.",
+)
+device_memory_option = click.option(
+    "--device-memory",
+    metavar="SIZE",
+    callback=_size,
+    help="All the memory that the job may use, such as 16GiB: weights, gradients and optimizer state included.",
 )
 model_options = combine(import_options, policy_options, batch_option, budget_option)
 

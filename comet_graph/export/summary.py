@@ -1,7 +1,9 @@
 """A plan as plain data: what `plan.json` stores, `plan --json` prints and the reports lay out."""
 
 from collections import defaultdict
-from dataclasses import asdict
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 import onnx_ir as ir
@@ -10,72 +12,136 @@ from comet_graph.ir import annotations, origin
 from comet_graph.ir.annotations import Role
 from comet_graph.ir.plan import Plan, size
 from comet_graph.passes.analysis.baseline_memory import baseline_lifetimes
-from comet_graph.passes.analysis.lifetimes import Allocation, Lifetimes
+from comet_graph.passes.analysis.lifetimes import Lifetimes
 from comet_graph.passes.analysis.planned_memory import planned_lifetimes
+from comet_graph.passes.analysis.planned_tiles import planned_tiles
+from comet_graph.passes.analysis.timeline import Allocation, Timeline, joined, placements
+from comet_graph.passes.analysis.totals import Job
 from comet_graph.passes.pipeline import collector_paused
+from comet_graph.settings import Settings
 
 FORMAT = "comet-graph plan"
 FORMAT_VERSION = 1
 _LISTED_AT_PEAK = 40
 
 
-@collector_paused()
+@dataclass
+class Study:
+    """A model's plans, one for each graph of a call, beside plain PyTorch's step."""
+
+    model: str
+    settings: Settings
+    batch: int
+    plans: Sequence[Plan]
+    baseline: Timeline
+    job: Job
+    weights: list[dict[str, Any]]
+    fixed_batch: str | None = None  # why it works at no other
+
+    @classmethod
+    def of_file(cls, prepared: ir.Model, plan: Plan, optimizer: str = "sgd") -> "Study":
+        baseline, job = baseline_lifetimes(plan).timeline, Job.in_plan(plan, optimizer)
+        weights = [_weight(value) for value in prepared.graph.initializers.values()]
+        reason = (annotations.fixed_batch(prepared) or (0, None))[1]
+        return cls(origin.source(prepared), plan.settings, plan.batch, [plan], baseline, job, weights, reason)
+
+    @cached_property
+    def lifetimes(self) -> list[Lifetimes]:
+        return [planned_lifetimes(plan) for plan in self.plans]
+
+    @cached_property
+    def planned(self) -> Timeline:
+        return joined([each.timeline for each in self.lifetimes]) if self.plans else self.baseline
+
+    def largest_batch(self, side: Timeline, memory: int) -> int:
+        if self.fixed_batch:
+            return self.batch * (self.job.total(side.peak(self.batch), self.batch) <= memory)
+        return self.job.largest_batch(side.peak, memory)
+
+    @collector_paused()
+    def summary(self) -> dict[str, Any]:
+        """Every byte count is an estimate for `batch` samples."""
+        places = placements([each.timeline for each in self.lifetimes])
+        edges = [
+            row | {"lifetime": list(map(place, row["lifetime"]))}
+            for lifetimes, place in zip(self.lifetimes, places, strict=True)
+            for row in _edges(lifetimes.plan, lifetimes)
+        ]
+        return {
+            "format": FORMAT,
+            "version": FORMAT_VERSION,
+            "model": self.model,
+            "settings": asdict(self.settings),
+            "batch": self.batch,
+            "fixed_batch": self.fixed_batch,
+            "largest_batch": self.plans[0].largest_batch if self.plans else None,
+            "largest_batch_without_offload": self.plans[0].largest_batch_without_offload if self.plans else None,
+            "baseline": _totals(self.baseline, self.batch),
+            "planned": _totals(self.planned, self.batch),
+            "optimizer": self.job.optimizer,
+            "beside": self.job.beside(self.batch),
+            "edges": edges,
+            "regions": [row for plan in self.plans for row in _regions(plan)],
+            "weights": self.weights,
+        }
+
+    @collector_paused()
+    def add_fit(self, summary: dict[str, Any], memory: int, smallest: Callable[[], "Study"]) -> None:
+        """Adds whether each side fits a device, and if ours doesn't, whether `min` would."""
+        summary["device_memory"] = memory
+        summary["baseline"] |= self._fit(self.baseline, memory)
+        summary["planned"] |= self._fit(self.planned, memory)
+        if not summary["planned"]["fits"] and self.job.total(0, 1) < memory:
+            other = smallest()
+            summary["min"] = {"peak_bytes": other.planned.peak(self.batch)} | self._fit(other.planned, memory)
+
+    def _fit(self, side: Timeline, memory: int) -> dict[str, Any]:
+        peak = side.peak(self.batch)
+        return {
+            "allowance_bytes": self.job.allowance(peak),
+            "total_bytes": self.job.total(peak, self.batch),
+            "fits": self.job.total(peak, self.batch) <= memory,
+            "largest_batch": self.largest_batch(side, memory),
+        }
+
+
 def summarise(prepared: ir.Model, plan: Plan) -> dict[str, Any]:
-    """Every byte count is an estimate for `batch` samples."""
-    planned = planned_lifetimes(plan)
-    baseline = baseline_lifetimes(plan)
-    fixed = annotations.fixed_batch(prepared)
-    return {
-        "format": FORMAT,
-        "version": FORMAT_VERSION,
-        "model": origin.source(prepared),
-        "settings": asdict(plan.settings),
-        "batch": plan.batch,
-        "fixed_batch": fixed and fixed[1],
-        "largest_batch": plan.largest_batch,
-        "largest_batch_without_offload": plan.largest_batch_without_offload,
-        "baseline": _totals(baseline, plan.batch),
-        "planned": _totals(planned, plan.batch),
-        "beside": _beside(plan),
-        "edges": _edges(plan, planned),
-        "weights": [_weight(value) for value in prepared.graph.initializers.values()],
-    }
+    return Study.of_file(prepared, plan).summary()
 
 
-def _totals(lifetimes: Lifetimes, batch: int) -> dict[str, Any]:
-    timeline = lifetimes.timeline(batch)
-    step = int(timeline.argmax()) if len(timeline) else 0
+def _totals(side: Timeline, batch: int) -> dict[str, Any]:
+    in_use = side.in_use(batch)
+    step = int(in_use.argmax()) if len(in_use) else 0
     alive = [
         {"name": a.name, "kind": a.kind, "bytes": round(a.size(batch))}
-        for a in lifetimes.allocations
+        for a in side.allocations
         if a.first <= step <= a.last and a.kind != "offloaded"
     ]
     return {
-        "held_bytes": lifetimes.held(batch),
-        "peak_bytes": round(timeline.max(initial=0)),
-        "offloaded_bytes": round(sum(a.size(batch) for a in lifetimes.allocations if a.kind == "offloaded")),
+        "held_bytes": side.held(batch),
+        "peak_bytes": round(in_use.max(initial=0)),
+        "offloaded_bytes": round(sum(a.size(batch) for a in side.allocations if a.kind == "offloaded")),
         "peak_step": step,
         "at_peak": sorted(alive, key=lambda entry: -abs(entry["bytes"]))[:_LISTED_AT_PEAK],  # type: ignore[arg-type]
-        "steps": lifetimes.steps,
-        "timeline": [round(count) for count in timeline],
+        "steps": list(side.steps),
+        "timeline": [round(count) for count in in_use],
     }
 
 
-def _beside(plan: Plan) -> dict[str, int]:
-    weights = plan.model.graph.initializers.values()
-    trained = sum(size(value, plan.batch) for value in weights if annotations.role(value) is Role.PARAMETER)
-    return {
-        "weight_bytes": sum(size(value, plan.batch) for value in weights),
-        "gradient_bytes": trained,
-        "optimizer_bytes": trained,  # SGD with momentum; Adam takes twice this
-        "input_bytes": sum(size(value, plan.batch) for value in plan.model.graph.inputs),
-    }
+def _regions(plan: Plan) -> list[dict[str, Any]]:
+    rows = []
+    for unit in plan.units:
+        if unit.region is not None:
+            tiles = planned_tiles(plan, unit.region, plan.batch)
+            cuts = {"slices": -(-tiles.rows // tiles.rows_per_slice), "tiles": tiles.per_sample, "axis": tiles.axis}
+            rows.append({"name": unit.name, "kernels": [node.op_type for node in unit.nodes]} | cuts)
+    return rows
 
 
 def _edges(plan: Plan, lifetimes: Lifetimes) -> list[dict[str, Any]]:
     count = len(plan.units)
     saved: dict[str, list[Allocation]] = defaultdict(list)
-    for allocation in lifetimes.allocations:
+    for allocation in lifetimes.timeline.allocations:
         if allocation.first < count <= allocation.last:
             saved[allocation.name].append(allocation)
     rows = []
@@ -83,6 +149,8 @@ def _edges(plan: Plan, lifetimes: Lifetimes) -> list[dict[str, Any]]:
         masks = [a for a in saved.get(name, []) if a.kind == "mask"]
         if name in plan.readers:
             rows.append(_edge(plan, lifetimes, value, _saved_as(name, lifetimes, saved)))
+        elif opaque := _opaque_row(plan, lifetimes, value, saved.get(name, [])):
+            rows.append(opaque)
         for mask in masks:
             node = value.producer()
             assert node is not None
@@ -90,6 +158,21 @@ def _edges(plan: Plan, lifetimes: Lifetimes) -> list[dict[str, Any]]:
             row = _row(plan, value, [node], mask.size(plan.batch), (mask.first, mask.last))
             rows.append(row | {"action": "pack", "reason": f"{what}, exactly"})
     return rows
+
+
+def _opaque_row(plan: Plan, lifetimes: Lifetimes, value: ir.Value, saved: list[Allocation]) -> dict[str, Any] | None:
+    """What PyTorch saves for a module's own calls."""
+    ends = [(a, lifetimes.units[lifetimes.backward(a.last)].nodes[0]) for a in saved]
+    found = [(a, node) for a, node in ends if node.meta.get("saved")]
+    if not found:
+        return None
+    life = min(a.first for a, _ in found), max(a.last for a, _ in found)
+    row = _row(
+        plan, value, list(dict.fromkeys(node for _, node in found)), sum(a.size(plan.batch) for a, _ in found), life
+    )
+    if any(a.kind == "code" for a, _ in found):
+        return row | {"action": "compress", "reason": "PyTorch saves it for a call that has no kernel"}
+    return row | {"action": "keep", "reason": "a call that has no kernel needs it exact", "compressible": False}
 
 
 def _saved_as(name: str, lifetimes: Lifetimes, saved: dict[str, list[Allocation]]) -> list[Allocation]:

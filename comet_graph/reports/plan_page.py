@@ -1,4 +1,4 @@
-"""`api.plan_summary` as one web page that loads nothing else. All of a model's text goes through `_text`."""
+"""A plan's summary as one web page that loads nothing else. All of a model's text goes through `_text`."""
 
 import html
 import itertools
@@ -29,14 +29,16 @@ def write_page(summary: Summary, file: Path) -> None:
 
 
 def render(summary: Summary) -> str:
-    notes = [plan_text.beside(summary), *plan_text.budget_notes(summary)]
     used = {edge["action"] for edge in summary["edges"]}
     return Template(_resource("html")).substitute(
         style=_resource("css"),
         script=_resource("js"),
         title=_text(plan_text.title(summary)),
         cards=_card(summary, "Held for backward", "held_bytes") + _card(summary, "Peak of a step", "peak_bytes"),
-        notes=_text(" ".join(notes)),
+        notes=_text(" ".join(plan_text.notes(summary))),
+        fit=_fit(summary) if "device_memory" in summary else "",
+        tiles=_text(plan_text.tiles_note(summary["regions"])),
+        regions="".join(map(_region, summary["regions"])),
         timeline=_timeline(summary),
         at_peak="".join(_at_peak(summary, side) for side in _SIDES),
         actions="".join(_key(action, f"{action}: {plan_text.ACTIONS.get(action, '')}") for action in sorted(used)),
@@ -63,6 +65,23 @@ def _card(summary: Summary, label: str, key: str) -> str:
     return (
         f'<div class="card">{label}<b>{format_size(plain)} → {format_size(planned)}</b>'
         f"{times(plain, planned)} smaller than in plain PyTorch</div>"
+    )
+
+
+def _fit(summary: Summary) -> str:
+    peaks = ("peak of a step", *(f"~{format_size(summary[side]['peak_bytes'])}" for side in _SIDES))
+    rows = [
+        f'<tr><td>{_text(label)}</td><td class="number">{plain}</td><td class="number">{planned}</td></tr>'
+        for label, plain, planned in (peaks, *plan_text.fit_rows(summary))
+    ]
+    head = "".join(f'<th class="number">{label}</th>' for label in _SIDES.values())
+    return f'<h2>Does it fit?</h2><table class="fit"><tr><th></th>{head}</tr>{"".join(rows)}</table>'
+
+
+def _region(region: Summary) -> str:
+    return (
+        f'<tr><td class="name">{_text(region["name"])}</td><td class="why">{_text(" ".join(region["kernels"]))}</td>'
+        f'<td class="number">{region["slices"]}</td><td>{plan_text.tiles_text(region)}</td></tr>'
     )
 
 

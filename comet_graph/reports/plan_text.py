@@ -1,10 +1,11 @@
-"""Lays out `api.plan_summary` for a terminal. The totals come last, so that they stay on the screen."""
+"""Lays out a plan's summary for a terminal. The totals come last, so that they stay on the screen."""
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from comet_graph.passes.analysis.totals import WEIGHTS_ADVICE
 from comet_graph.reports.text import counted, paragraph, table, times
 from comet_graph.sizes import format_size
 
@@ -34,15 +35,17 @@ def plan_lines(summary: Summary, verbose: bool = False) -> list[str]:
         _weights(summary["weights"], verbose),
         _edges(summary),
         _reasons(summary["edges"], verbose),
+        _tiles(summary["regions"], verbose),
         _totals(summary),
-        [line for sentence in (beside(summary), *budget_notes(summary)) for line in paragraph(sentence)],
+        [line for sentence in notes(summary) for line in paragraph(sentence)],
     ]
     return [line for section in sections if section for line in ("", *section)][1:]
 
 
 def title(summary: Summary) -> str:
     settings = summary["settings"]
-    return f"Plan for {summary['model']}: batch {summary['batch']}, policy {settings['policy']}, {settings['device']}"
+    where = settings["device"] + f", {settings['precision']} autocast" * (settings["precision"] != "float32")
+    return f"Plan for {summary['model']}: batch {summary['batch']}, policy {settings['policy']}, {where}"
 
 
 def shape_text(edge: Summary) -> str:
@@ -77,16 +80,90 @@ def bounds_note(summary: Summary) -> str:
     )
 
 
-def beside(summary: Summary) -> str:
-    sizes = {name: format_size(count) for name, count in summary["beside"].items()}
-    return (
-        f"Beside these, on both sides: weights {sizes['weight_bytes']}, gradients {sizes['gradient_bytes']}, "
-        f"optimizer state {sizes['optimizer_bytes']} (SGD with momentum; twice that for Adam), "
-        f"input batch {sizes['input_bytes']}."
+def tiles_text(region: Summary) -> str:
+    """How a sample is cut."""
+    axis = "" if region["axis"] is None else f" along axis {region['axis']}"
+    return f"{region['tiles']}{axis}" if region["tiles"] > 1 else "whole"
+
+
+def tiles_note(regions: Sequence[Summary]) -> str:
+    tiled = [region["tiles"] for region in regions if region["tiles"] > 1]
+    sliced = sum(region["slices"] > 1 and region["tiles"] == 1 for region in regions)
+    parts = [f"{len(tiled)} cut each sample into up to {max(tiled, default=1)} tiles"] * bool(tiled)
+    parts += [f"{sliced} take the batch in slices"] * bool(sliced)
+    whole = len(regions) - len(tiled) - sliced
+    return f"{counted(len(regions), 'region')}: {', '.join(parts + [f'{whole} run whole'] * bool(whole)) or 'none'}."
+
+
+def fit_rows(summary: Summary) -> list[tuple[str, str, str]]:
+    """The parts of the total for both sides, then the verdict."""
+    sides = summary["baseline"], summary["planned"]
+    rows = [(label, *[format_size(summary["beside"][key])] * 2) for key, label in _parts(summary).items()]
+    sums = {"allowance_bytes": "allowance for CUDA"} if sides[0]["allowance_bytes"] else {}
+    for key, label in (sums | {"total_bytes": "total"}).items():
+        rows.append((label, *(f"~{format_size(side[key])}" for side in sides)))
+    rows.append(
+        (f"fits in {format_size(summary['device_memory'])}", *("yes" if side["fits"] else "no" for side in sides))
     )
+    rows.append(
+        ("largest batch", *(f"{side['largest_batch']:,}" if side["largest_batch"] else "none" for side in sides))
+    )
+    return rows  # type: ignore[return-value]
 
 
-def budget_notes(summary: Summary) -> list[str]:
+def _parts(summary: Summary) -> dict[str, str]:
+    state = f"optimizer state ({summary['optimizer']})"
+    return {
+        "weight_bytes": "weights",
+        "gradient_bytes": "gradients",
+        "optimizer_bytes": state,
+        "input_bytes": "input batch",
+    }
+
+
+def notes(summary: Summary) -> list[str]:
+    if "device_memory" in summary:
+        return [*_budget_notes(summary), *_advice(summary)]
+    parts = ", ".join(f"{label} {format_size(summary['beside'][key])}" for key, label in _parts(summary).items())
+    return [f"Beside these, on both sides: {parts}.", *_budget_notes(summary)]
+
+
+def _advice(summary: Summary) -> list[str]:
+    planned, memory, smallest = summary["planned"], summary["device_memory"], summary.get("min")
+    found = ["The allowance, for CUDA's context, fragmentation and the optimizer's update, is a guess."] * bool(
+        planned["allowance_bytes"]
+    )
+    if planned["fits"]:
+        return found
+    state = sum(summary["beside"].values()) - summary["beside"]["input_bytes"]
+    if smallest is None:
+        return [
+            *found,
+            f"Weights, gradients and optimizer state take {format_size(state)}, and leave no room. {WEIGHTS_ADVICE}",
+        ]
+    verdict = "which fits" if smallest["fits"] else "which doesn't fit either"
+    found.append(f"With a memory budget of 'min', the total is ~{format_size(smallest['total_bytes'])}, {verdict}.")
+    if planned["largest_batch"]:
+        found.append(f"Batch {planned['largest_batch']} fits as it is; accumulate gradients to make up the rest.")
+    elif smallest["largest_batch"] and not smallest["fits"]:
+        found.append(f"Batch {smallest['largest_batch']} fits with 'min'; accumulate gradients to make up the rest.")
+    elif not smallest["fits"]:
+        share = (
+            (memory - smallest["total_bytes"] + smallest["peak_bytes"])
+            * summary["batch"]
+            / max(smallest["peak_bytes"], 1)
+        )
+        found.append(
+            f"Use a smaller sample: at batch 1, at most {min(max(share, 0.01), 0.99):.0%} of its pixels or tokens."
+        )
+    if 2 * state > memory:
+        found.append(
+            f"Weights, gradients and optimizer state take {state / memory:.0%} of the device. {WEIGHTS_ADVICE}"
+        )
+    return found
+
+
+def _budget_notes(summary: Summary) -> list[str]:
     notes = []
     if isinstance(budget := summary["settings"]["memory_budget"], int):
         share = summary["planned"]["peak_bytes"] / budget
@@ -170,10 +247,21 @@ def _reasons(edges: Sequence[Summary], verbose: bool) -> list[str]:
     return lines
 
 
+def _tiles(regions: Sequence[Summary], verbose: bool) -> list[str]:
+    listed = [region for region in regions if verbose or region["tiles"] > 1]
+    rows = [
+        (region["name"], str(len(region["kernels"])), str(region["slices"]), tiles_text(region)) for region in listed
+    ]
+    header = ("region ending in", "kernels", "slices", "tiles per sample")
+    return [*(table(header, rows, left=(0, 3)) if rows else ()), *paragraph(tiles_note(regions))]
+
+
 def _totals(summary: Summary) -> list[str]:
     rows = []
     for label, key in (("held for backward", "held_bytes"), ("peak of a step", "peak_bytes")):
         plain, planned = summary["baseline"][key], summary["planned"][key]
         rows.append((label, f"~{format_size(plain)}", f"~{format_size(planned)}", times(plain, planned)))
+    if "device_memory" in summary:
+        rows += [(*row, "") for row in fit_rows(summary)]
     header = (f"batch {summary['batch']}", "plain PyTorch", "comet-graph", "smaller by")
     return [*table(header, rows), "~ marks an estimate. `comet-graph bench` measures."]

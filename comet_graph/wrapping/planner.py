@@ -114,6 +114,11 @@ class Planner:
 
 
 def plan_graph(graph: Graph, net: nn.Module, scope: str, arguments: Sequence[Any], settings: Settings) -> Plan:
+    device = next((x.device.type for x in arguments if isinstance(x, Tensor) and not x.is_cpu), "cpu")
+    return planning(graph, net, scope, arguments)(dataclasses.replace(settings, device=device))
+
+
+def planning(graph: Graph, net: nn.Module, scope: str, arguments: Sequence[Any]) -> Callable[[Settings], Plan]:
     own = {id(tensor): name for name, tensor in (*net.named_buffers(), *net.named_parameters())}
     names: dict[fx.Node, str] = {}
     sizes: dict[Any, int] = {}
@@ -123,5 +128,4 @@ def plan_graph(graph: Graph, net: nn.Module, scope: str, arguments: Sequence[Any
         example = node.meta["example_value"]
         pairs = zip(example.shape, x.shape, strict=True) if isinstance(example, Tensor) else [(example, x)]
         sizes |= {size.node.expr: n for size, n in pairs if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol}
-    device = next((x.device.type for x in arguments if isinstance(x, Tensor) and not x.is_cpu), "cpu")
-    return plan_captured(graph.module, dataclasses.replace(settings, device=device), names, scope, sizes)
+    return lambda settings: plan_captured(graph.module, settings, names, scope, sizes)

@@ -1,11 +1,11 @@
-"""Captures and plans a whole call of a module on fake tensors, so that its size doesn't matter."""
+"""Captures a whole call of a module on fake tensors, so that its size doesn't matter."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
@@ -15,40 +15,35 @@ from comet_graph.settings import Settings
 from comet_graph.wrapping import capture
 from comet_graph.wrapping.examples import leaving_no_trace
 from comet_graph.wrapping.outputs import Keys
-from comet_graph.wrapping.planner import Scopes, plan_graph
+from comet_graph.wrapping.planner import Scopes, planning
 from comet_graph.wrapping.stand_in import made_plain
 
 
-class PlannedGraph(NamedTuple):
-    module: fx.GraphModule
-    arguments: Sequence[Any]  # with fake tensors
-    plan: Plan
-
-
-class _Planning:
-    def __init__(self, module: nn.Module, settings: Settings) -> None:
-        self.module, self.settings = module, settings
+class _Capturing:
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
         self.scopes = Scopes()
-        self.graphs: list[PlannedGraph] = []
+        self.graphs: list[Callable[[Settings], Plan]] = []
 
     def run_graph(self, graph: capture.Graph, arguments: Sequence[Any]) -> Any:
-        with torch._subclasses.fake_tensor.unset_fake_temporarily():
-            scope = self.scopes.of(graph, self.module, arguments)
-            plan = plan_graph(graph, self.module, scope, arguments, self.settings)
-        self.graphs.append(PlannedGraph(graph.module, arguments, plan))
+        self.graphs.append(planning(graph, self.module, self.scopes.of(graph, self.module, arguments), arguments))
         return graph.module(*arguments)
 
     def note_uncaptured(self, reason: str) -> None:
         pass
 
 
-def plan_from_shapes(
-    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Settings, outputs: Keys | None = None
-) -> list[PlannedGraph]:
-    """Each graph that a training call runs, in order. The tensors may be anywhere, the meta device included."""
-    planning = _Planning(module, settings)
+def capture_from_shapes(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: Keys | None, precision: str
+) -> list[Callable[[Settings], Plan]]:
+    """What plans each graph of a training call, in order. The tensors may be anywhere, the meta device included."""
+    listener = _Capturing(module)
     try:
-        with as_fakes(module, (args, kwargs)) as (args, kwargs), capture.capturing(planning, floats_vary=False):
+        with (
+            as_fakes(module, (args, kwargs)) as (args, kwargs),
+            capture.capturing(listener, floats_vary=False),
+            autocasting(precision),
+        ):
             capture.new_entry()(module, type(module).__call__, outputs, args, kwargs)
     except CometError:
         raise
@@ -57,7 +52,11 @@ def plan_from_shapes(
             f"{type(module).__name__} can't be run on shapes alone ({root_cause(error)}). If its code depends on the "
             "contents of tensors, estimate the submodules around that part."
         ) from error
-    return planning.graphs
+    return listener.graphs
+
+
+def autocasting(precision: str) -> contextlib.AbstractContextManager[Any]:
+    return torch.autocast("cpu", getattr(torch, precision)) if precision != "float32" else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

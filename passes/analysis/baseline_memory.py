@@ -4,8 +4,9 @@ from functools import partial
 
 import onnx_ir as ir
 
+from comet_graph.ir import annotations
 from comet_graph.ir.plan import Plan, Unit, elements, is_kernel, kernel_of, present, size, step_of
-from comet_graph.passes.analysis.lifetimes import Lifetimes
+from comet_graph.passes.analysis.lifetimes import Lifetimes, cast_weight_bytes
 
 
 def baseline_lifetimes(plan: Plan) -> Lifetimes:
@@ -16,6 +17,7 @@ def baseline_lifetimes(plan: Plan) -> Lifetimes:
             _add_kernel(lifetimes, index, node)
         else:
             lifetimes.add_generic(index, node)
+    lifetimes.add_shared_gradients()
     return lifetimes
 
 
@@ -26,6 +28,11 @@ def _add_kernel(lifetimes: Lifetimes, index: int, node: ir.Node) -> None:
     lifetimes.add_flow(index, list(present(node.inputs)), [output], kernel_of(node).plain_keeps == "view" or idle)
     if name not in plan.differentiated or idle:
         return
+    if copy := cast_weight_bytes(node, plan):
+        lifetimes.allocate(f"{name}/weight", "activation", lambda batch: copy, index)
+        lifetimes.read(f"{name}/weight", "activation", lifetimes.backward(index))
+    if node.op_type == "linear_cross_entropy":
+        return _add_logits(lifetimes, index, node)
     for value in _kept(node, plan):
         lifetimes.read(str(value.name), "activation", lifetimes.backward(index))
     if mask_bytes := kernel_of(node).plain_mask_bytes(plan.settings.device):
@@ -34,6 +41,21 @@ def _add_kernel(lifetimes: Lifetimes, index: int, node: ir.Node) -> None:
     # On a CPU, a convolution on plain tensors works on reordered copies.
     copies = [*present(node.inputs[:2]), output] if on_cpu and node.op_type.startswith("conv") else []
     lifetimes.workspace(index, partial(_total, copies[1:]), partial(_total, copies + lifetimes.trained_weights(node)))
+
+
+def _add_logits(lifetimes: Lifetimes, index: int, node: ir.Node) -> None:
+    """The log-softmax is held. Forward has the logits beside it, and backward two gradients of that size."""
+    hidden, weight = list(present(node.inputs))[:2]
+    features = max((annotations.shape_at(hidden, 1) or (1,))[-1], 1)
+
+    def logits(batch: int) -> float:
+        return 4 * elements(hidden, batch) * elements(weight, 1) / features**2
+
+    name, trained = f"{node.name}/log_softmax", _total(lifetimes.trained_weights(node), 1)
+    lifetimes.allocate(name, "activation", logits, index)
+    for each in (name, str(hidden.name)):
+        lifetimes.read(each, "activation", lifetimes.backward(index))
+    lifetimes.workspace(index, logits, lambda batch: max(2 * logits(batch), trained))
 
 
 def _kept(node: ir.Node, plan: Plan) -> list[ir.Value]:

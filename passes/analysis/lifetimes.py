@@ -4,27 +4,17 @@ A networkx graph joins steps and allocations: a step points at what it allocates
 that read it. Step `i` of `n` is unit `i`'s forward, and step `2n - 1 - i` is its backward.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
 from functools import cached_property, partial
 
 import networkx as nx
-import numpy as np
 import onnx_ir as ir
 
-from comet_graph.ir import generic
-from comet_graph.ir.plan import Plan, Unit, is_kernel, present, size
+from comet_graph.ir import annotations, generic
+from comet_graph.ir.plan import Plan, Unit, elements, is_kernel, kernel_of, present, size
+from comet_graph.passes.analysis.timeline import Allocation, Sizer, Timeline
 
-Sizer = Callable[[int], float]  # bytes at a batch size
-
-
-@dataclass(frozen=True)
-class Allocation:
-    name: str  # of the value, or of the step for its workspace
-    kind: str  # "activation", "code", "mask", "gradient", "workspace" or "offloaded"
-    size: Sizer
-    first: int
-    last: int
+OPAQUE_BITS = 6.0  # per element of what an opaque call saves and the runtime compresses
 
 
 class Lifetimes:
@@ -34,6 +24,10 @@ class Lifetimes:
         self.graph = nx.DiGraph()
         self.position = {node: index for index, unit in enumerate(units) for node in unit.nodes}
         self.storage: dict[str, str] = {}  # a view's name, to that of the value that owns the memory
+        self.gradient_storage: dict[str, str] = {}  # the same for its gradient
+        # Beside a loss, a module's other results are let go when it returns.
+        losses = [y for y in plan.model.graph.outputs if y.name in plan.differentiated and annotations.sizes(y) == ()]
+        self.ends = set(losses or plan.model.graph.outputs)
 
     @property
     def steps(self) -> list[str]:
@@ -65,18 +59,21 @@ class Lifetimes:
         for y in outputs:
             name = str(y.name)
             if is_view and inputs:
-                self.storage[name] = self.storage.get(str(inputs[0].name), str(inputs[0].name))
+                source = str(inputs[0].name)
+                self.storage[name] = self.storage.get(source, source)
+                if source in self.plan.differentiated and size(y, 1) == size(inputs[0], 1) and inputs[0].producer():
+                    self.gradient_storage[name] = self.gradient_storage.get(source, source)
             else:
                 self.allocate(name, "activation", partial(size, y), index)
-            if y.is_graph_output():  # the loss holds it until backward begins
-                self.read(name, "activation", len(self.units))
+            if y.is_graph_output():  # the caller's loss holds it until backward begins
+                self.read(name, "activation", len(self.units) - (y not in self.ends))
             if name in self.plan.differentiated:
                 self._add_gradient(index, y)
 
     def _add_gradient(self, index: int, value: ir.Value) -> None:
-        name = str(value.name)
+        name = self.gradient_storage.get(str(value.name), str(value.name))
         readers = sorted({self.position[node] for node in value.consumers()} - {index})
-        if value.is_graph_output():
+        if value in self.ends:
             readers.append(len(self.units) - 1)
         for reader in readers[-1:]:
             self.allocate(name, "gradient", partial(size, value), self.backward(reader))
@@ -89,35 +86,62 @@ class Lifetimes:
         self.add_flow(index, list(present(node.inputs)), list(present(node.outputs)), generic.is_view(node))
         for value in generic.backward_reads(node, needs_gradient=lambda x: x.name in self.plan.differentiated):
             self.read(str(value.name), "activation", self.backward(index))
-        if weights := self.trained_weights(node):
-            self.workspace(index, lambda batch: 0, lambda batch: sum(size(x, batch) for x in weights))
+        for saved in node.meta.get("saved", ()):
+            self._add_saved(index, node, *saved)
+        weights, own = self.trained_weights(node), node.meta.get("workspace", 0)
+        if weights or own:
+            sizer = partial(self._in_proportion, own)
+            self.workspace(index, sizer, lambda batch: sizer(batch) + sum(size(x, batch) for x in weights))
+
+    def _add_saved(
+        self, index: int, node: ir.Node, value: ir.Value | None, count: int, bits: float, lossy: bool
+    ) -> None:
+        """What an opaque call saves: one of its inputs, its result, or else `count` elements of its own."""
+        name = str((value or node.outputs[0]).name)
+        name = self.storage.get(name, name)
+        is_coded = lossy and self.plan.settings.policy != "lossless"
+        if value is not None and (not is_coded or (name, "activation", None) not in self.graph):
+            self.read(name, "activation", self.backward(index))
+            return
+        kind, tag = "code" if is_coded else "activation", "saved" if value else (index, len(self.graph))
+        self.allocate(
+            name, kind, partial(self._in_proportion, count * (OPAQUE_BITS if is_coded else bits) / 8), index, tag
+        )
+        self.graph.add_edge((name, kind, tag), self.backward(index))
+        if is_coded:  # it exists whole while it is encoded, and again once it is decoded
+            whole = partial(self._in_proportion, count * bits / 8)
+            for step in [self.backward(index), *[index] * (value is None)]:
+                self.allocate(name, "workspace", whole, step, (tag, step))
+
+    def _in_proportion(self, count: float, batch: int) -> float:
+        return count * batch / self.plan.batch
 
     def trained_weights(self, node: ir.Node) -> list[ir.Value]:
         return [x for x in present(node.inputs) if x.is_initializer() and x.name in self.plan.differentiated]
 
+    def add_shared_gradients(self) -> None:
+        """The gradient of a weight with several readers, such as a tied embedding, waits for the first of them."""
+        for name, weight in self.plan.model.graph.initializers.items():
+            readers = sorted({self.position[node] for node in weight.consumers()})
+            if len(readers) > 1 and name in self.plan.differentiated:
+                self.allocate(name, "gradient", partial(size, weight), self.backward(readers[-1]) + 1)
+                self.read(name, "gradient", max(self.backward(readers[0]) - 1, self.backward(readers[-1]) + 1))
+
     @cached_property
-    def allocations(self) -> list[Allocation]:
+    def timeline(self) -> Timeline:
         found = []
         for key, sizer in self.graph.nodes(data="size"):
             if sizer is not None:
                 first = min(self.graph.predecessors(key))
                 found.append(Allocation(key[0], key[1], sizer, first, max(self.graph.successors(key), default=first)))
-        return found
+        return Timeline(self.steps, found)
 
-    def timeline(self, batch: int) -> np.ndarray:
-        """Bytes in use during each step."""
-        changes = np.zeros(2 * len(self.units) + 2)
-        for allocation in self.allocations:
-            if allocation.kind != "offloaded":
-                count = allocation.size(batch)
-                changes[allocation.first] += count
-                changes[allocation.last + 1] -= count
-        return changes.cumsum()[:-2]
 
-    def peak(self, batch: int) -> int:
-        return round(self.timeline(batch).max(initial=0))
-
-    def held(self, batch: int) -> int:
-        end = len(self.units)
-        alive = [a for a in self.allocations if a.first < end <= a.last and a.kind != "offloaded"]
-        return round(sum(allocation.size(batch) for allocation in alive))
+def cast_weight_bytes(node: ir.Node, plan: Plan) -> int:
+    """Of the narrow copy that autocast makes of a layer's weight."""
+    weight = node.inputs[1] if kernel_of(node).precision == "low" and 1 in kernel_of(node).weights else None
+    if weight is None or weight.dtype != ir.DataType.FLOAT:
+        return 0
+    is_loss = node.op_type == "linear_cross_entropy"
+    is_cast = plan.settings.precision != "float32" if is_loss else node.outputs[0].dtype != weight.dtype
+    return 2 * elements(weight, 1) * is_cast

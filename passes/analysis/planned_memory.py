@@ -8,13 +8,15 @@ import onnx_ir as ir
 
 from comet_graph.ir import annotations
 from comet_graph.ir.plan import Plan, elements, size
-from comet_graph.passes.analysis.lifetimes import Lifetimes, Sizer
+from comet_graph.passes.analysis.lifetimes import Lifetimes, cast_weight_bytes
 from comet_graph.passes.analysis.planned_tiles import planned_tiles
+from comet_graph.passes.analysis.timeline import Sizer
 from comet_graph.runtime.regions.schedule import Schedule
 from comet_graph.runtime.spec import Edge, Region
 
 # Slices of a region's largest value that are alive at once, kernels' own workspace included.
 _SLICES_ALIVE = {"forward": 3.0, "backward": 5.0}
+_OUTPUT_SHARE = {"forward": 2 / 3, "backward": 0.3}
 _PROBE_SLICES = 3.0  # more in the few steps that probe, which a budget has to cover too
 
 
@@ -34,10 +36,11 @@ def planned_lifetimes(plan: Plan) -> Lifetimes:
         for name in sorted(_stored_behind(schedule, behind)):
             saving.setdefault(name, []).append(index)
         _add_masks(lifetimes, index, schedule)
-        work = _Work(plan, region, schedule.flows)
+        work = _Work(plan, region, schedule.flows, sum(cast_weight_bytes(node, plan) for node in unit.nodes))
         lifetimes.workspace(index, work.forward, work.backward if any(needs) else None)
     for name, units in saving.items():
         _add_saved(lifetimes, name, units, edges)
+    lifetimes.add_shared_gradients()
     return lifetimes
 
 
@@ -90,12 +93,13 @@ def _packed(value: ir.Value, bits: float, batch: int) -> float:
 class _Work:
     """A region's slices and weight gradients, less the whole tensors that it writes over others."""
 
-    def __init__(self, plan: Plan, region: Region, flows: set[str]) -> None:
+    def __init__(self, plan: Plan, region: Region, flows: set[str], cast_bytes: int) -> None:
         self.region = region
+        self.cast_bytes = cast_bytes
         self.device = plan.settings.device
         probes = isinstance(plan.settings.memory_budget, int) and plan.settings.policy != "lossless"
         self.alive = _SLICES_ALIVE | {"backward": _SLICES_ALIVE["backward"] + probes * _PROBE_SLICES}
-        self.first = plan.values[region.inputs[0]]
+        self.sliced = _values(plan, [*region.inputs, *(step.output for step in region.steps)])
         self.plan, self.flows = plan, flows
         self.shared = _values(plan, region.shared)
         self.trained = [x for x in self.shared if x.name in flows and x.is_initializer()]
@@ -106,10 +110,11 @@ class _Work:
         self.reused_gradients = _overlap(_values(plan, region.private), _values(plan, inputs))
 
     def forward(self, batch: int) -> float:
-        return self._slices(batch, "forward", self.reused) + 2 * _total(self.copied, batch) + self._own(batch)
+        weights = 2 * _total(self.copied, batch) + self.cast_bytes
+        return self._slices(batch, "forward", self.reused) + weights + self._own(batch)
 
     def backward(self, batch: int) -> float:
-        weights = max(_total(self.trained, batch), self._own(batch)) + 2 * _total(self.copied, batch)
+        weights = max(_total(self.trained, batch), self._own(batch)) + 2 * _total(self.copied, batch) + self.cast_bytes
         return self._slices(batch, "backward", self.reused_gradients) + weights
 
     def _own(self, batch: int) -> int:
@@ -121,7 +126,9 @@ class _Work:
         return step.prototype.workspace_bytes(shapes, [name in self.flows for name in step.inputs], self.device)
 
     def _slices(self, batch: int, direction: str, reused: list[ir.Value]) -> float:
-        largest = self.region.growth * size(self.first, batch)
+        # An output's gradient arrives whole, so it needs less room than a value that is made and decoded inside.
+        shares = ((x, _OUTPUT_SHARE[direction] if x.name in self.region.outputs else 1.0) for x in self.sliced)
+        largest = max(share * size(x, batch) for x, share in shares)
         count = planned_tiles(self.plan, self.region, batch).count
         if count == 1:  # the whole inputs and outputs are counted already
             return (self.alive[direction] - 2) * largest

@@ -17,8 +17,9 @@ import onnx_ir as ir
 from comet_graph.errors import CometError
 from comet_graph.ir import annotations
 from comet_graph.ir.plan import Choice, Effort, Plan, elements, is_kernel, kernel_of, size
-from comet_graph.passes.analysis.lifetimes import Lifetimes
 from comet_graph.passes.analysis.planned_memory import planned_lifetimes
+from comet_graph.passes.analysis.timeline import Timeline
+from comet_graph.passes.analysis.totals import largest
 from comet_graph.passes.schedule.choose_actions import choose_actions, is_available, mark_derived
 from comet_graph.passes.schedule.choose_tiles import choose_tiles
 from comet_graph.passes.schedule.find_readers import find_readers
@@ -27,7 +28,6 @@ from comet_graph.runtime.kernels.weighted import Weighted
 from comet_graph.sizes import format_size
 
 RESERVE = 0.05  # of the budget, for fragmentation and for estimates that fall short
-_MOST_BATCH = 2**24
 
 
 @dataclass(frozen=True)
@@ -93,15 +93,15 @@ class _Options:
         self.resident_moves = sum(move.action != "offload" for move in self.moves)
         self.resident, self.smallest = self.taking(self.resident_moves), self.taking(len(self.moves))
 
-    def taking(self, count: int) -> Lifetimes:
+    def taking(self, count: int) -> Timeline:
         plan = self.plan
         plan.effort, plan.units, plan.readers = self.effort, self.units, self.readers
         _apply(plan, self.choices, self.moves[:count])
-        return planned_lifetimes(plan)
+        return planned_lifetimes(plan).timeline
 
 
 def _largest_batch(peak: Callable[[int], int], room: float) -> int:
-    return bisect.bisect_left(range(1, _MOST_BATCH), True, key=lambda batch: peak(batch) > room)
+    return largest(lambda batch: peak(batch) <= room)
 
 
 def _refusal(batch: int, budget: int, peak: Callable[[int], int], resident: int) -> str:
@@ -179,16 +179,16 @@ def _apply(plan: Plan, unbudgeted: dict[str, Choice], moves: list[_Move]) -> Non
             plan.choices[move.name] = replace(choice, edge=replace(choice.edge, offload=True))
 
 
-def _note_working_sets(plan: Plan, lifetimes: Lifetimes) -> None:
+def _note_working_sets(plan: Plan, planned: Timeline) -> None:
     """Tells each region how much it needs beside what earlier regions saved, so the runtime knows when to spill."""
     count = len(plan.units)
     changes = [0.0] * (count + 1)
-    for allocation in lifetimes.allocations:
+    for allocation in planned.allocations:
         spillable = allocation.name in plan.choices and allocation.kind in ("code", "activation")
         if (spillable or allocation.kind == "mask") and allocation.first < count <= allocation.last:
-            changes[min(lifetimes.backward(allocation.last) + 1, count)] += allocation.size(plan.batch)
-    timeline, saved = lifetimes.timeline(plan.batch), 0.0
+            changes[min(2 * count - allocation.last, count)] += allocation.size(plan.batch)
+    timeline, saved = planned.in_use(plan.batch), 0.0
     for index, unit in enumerate(plan.units):
         saved += changes[index]
         if unit.region is not None:
-            unit.region.working_bytes = max(round(max(timeline[index], timeline[lifetimes.backward(index)]) - saved), 0)
+            unit.region.working_bytes = max(round(max(timeline[index], timeline[-1 - index]) - saved), 0)

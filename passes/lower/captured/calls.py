@@ -55,6 +55,10 @@ def tensors_of(node: fx.Node) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else [x for x in tree_leaves(value) if isinstance(x, Tensor)]
 
 
+def storage_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
+
+
 def is_dense(value: Any) -> bool:
     """An ordinary tensor with elements, whose sizes don't depend on data."""
     is_plain = isinstance(value, torch._subclasses.FakeTensor) and value.layout == torch.strided and not value.is_nested

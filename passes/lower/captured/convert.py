@@ -18,12 +18,14 @@ from torch import Tensor, fx
 
 from comet_graph.ir import annotations
 from comet_graph.ir.annotations import CALL_DOMAIN, KERNEL_DOMAIN, Role
+from comet_graph.ir.plan import is_kernel, present, size
 from comet_graph.passes.lower.captured import boundary, layer_rules, layout_rules, patterns, pointwise_rules  # noqa: F401
-from comet_graph.passes.lower.captured.calls import example, is_dense, is_float, name_of, same, tensors_of
+from comet_graph.passes.lower.captured.calls import example, is_dense, is_float, name_of, same, storage_of, tensors_of
 from comet_graph.passes.lower.captured.effects import Effects, changes_mode
 from comet_graph.passes.lower.captured.naming import Names
 from comet_graph.passes.lower.captured.ordering import drop_unread, keep_order
 from comet_graph.passes.lower.captured.rules import Helper, Operand, Site, Use, cast, proposals
+from comet_graph.passes.lower.captured.saves import Saves
 from comet_graph.passes.lower.captured.sizes import Sizes
 from comet_graph.runtime.kernels import KERNELS
 
@@ -58,6 +60,7 @@ class _Converter:
         self.sizes.detach_from_activations()
         self.effects = Effects(graph)
         self.names = Names(scope)
+        self.saves = Saves()
         self.added = fx.Graph()  # holds the calls that the module didn't make
         self.nodes: list[ir.Node] = []
         self.inner: dict[fx.Node, ir.Value] = {}
@@ -102,9 +105,10 @@ class _Converter:
         effects = self.effects
         if tensors_of(node) and not self.from_data.isdisjoint(node.all_input_nodes):
             self.from_data.add(node)
-        use = self._lowering(node)
+        use, saved = self._lowering(node), self.saves.of(node)
         if use is None:
             self.whole[node] = self._original(node)
+            self.nodes[-1].meta["saved"] = [self._saved(node, *each) for each in saved]
             return
         first = len(self.nodes)
         y = self._kernel(node, use, is_last=True)
@@ -120,6 +124,17 @@ class _Converter:
         # The caller may ask for a result's gradient, so all of that must pass through it.
         if node not in effects.returned and not effects.is_written(node):
             self.inner[node] = y
+
+    def _saved(self, node: fx.Node, tensor: Tensor, is_lossy: bool) -> tuple[ir.Value | None, int, int, bool]:
+        """For estimates: the value that has its memory, if any, its elements, their bits, and if it is lossy."""
+        key = storage_of(tensor)
+        owner = next(
+            (x for x in (*node.all_input_nodes, node) if key in map(storage_of, tensors_of(x)) and x in self.whole),
+            None,
+        )
+        value = self.whole[owner] if owner is not None and self.whole[owner] in self.types else None
+        count = self.sizes.at(tensor.untyped_storage().nbytes()) // tensor.element_size()
+        return value, count, 1 if tensor.dtype == torch.bool else 8 * tensor.element_size(), is_lossy
 
     def _lowering(self, node: fx.Node) -> Use | None:
         effects, result = self.effects, example(node)
@@ -207,7 +222,11 @@ class _Converter:
             flows = any(example(source).requires_grad for source in _nodes_in(x))
             kind = _Type(tuple(map(self.sizes.at, x.shape)), x.like.dtype, flows)
             args = fx.node.map_aggregate(x.args, lambda each: self._helper_argument(node, each))
-            return self._added(self.names.of(node, x.function.__name__), x.function, args, kind, x.draws)
+            y = self._added(self.names.of(node, x.function.__name__), x.function, args, kind, x.draws)
+            self.nodes[-1].meta["is_view"] = x.is_view
+            self.nodes[-1].meta["saved"] = [(args[i], 0, 0, False) for i in x.saves]
+            self.nodes[-1].meta["workspace"] = x.workspace_share * size(args[0], 1) if x.workspace_share else 0
+            return y
         if x in self.inner:
             return self.inner[x]
         if writers := self.effects.writers_of(x):
@@ -223,12 +242,12 @@ class _Converter:
             return self._operand(node, x)
         return self.whole[x] if isinstance(x, fx.Node) else x
 
-    def _size(self, node: fx.Node, size: torch.SymInt) -> ir.Value:
+    def _size(self, node: fx.Node, length: torch.SymInt) -> ir.Value:
         """Read off the call's first argument, unless the graph's arguments have it."""
-        origin, axis = self.sizes.origins.get(size.node.expr, (None, None))
+        origin, axis = self.sizes.origins.get(length.node.expr, (None, None))
         if origin is None:
             origin = node.all_input_nodes[0]
-            axis = next(axis for axis, own in enumerate(example(origin).shape) if same(own, size))
+            axis = next(axis for axis, own in enumerate(example(origin).shape) if same(own, length))
         whole = self.whole[origin]
         return whole if axis is None else self._added(self.names.of(node, "size"), Tensor.size, [whole, axis], None)
 
@@ -240,7 +259,9 @@ class _Converter:
         if result.dim() < 2 and not is_written:
             return y
         name = self.names.unique(f"{y.name}/whole")
-        return self._added(name, boundary.as_plain, [y, tuple(order), is_written], self.types[y])
+        whole = self._added(name, boundary.as_plain, [y, tuple(order), is_written], self.types[y])
+        self.nodes[-1].meta["is_view"] = not is_written and order == _likely_order(y, result.dim())
+        return whole
 
     def _original(self, node: fx.Node, is_spare: bool = False) -> ir.Value:
         inputs = [self.whole[x] for x in node.all_input_nodes]
@@ -284,10 +305,22 @@ class _Converter:
         if kind is not None:
             self.types[value] = kind
             value.dtype, value.shape = _onnx_type(kind.dtype), ir.Shape(kind.shape)
-            annotations.set_sizes(value, [(0, size) for size in kind.shape])
+            annotations.set_sizes(value, [(0, length) for length in kind.shape])
             if not kind.requires_grad:  # a guard notices when that changes
                 annotations.set_role(value, Role.CONSTANT, "it needs no gradient")
         return value
+
+
+def _likely_order(y: ir.Value, rank: int) -> list[int]:
+    """Of a kernel's output in memory: channels-last once a convolution has been near, and else contiguous."""
+    node = y.producer()
+    while node is not None and is_kernel(node) and node.op_type not in ("linear", "matmul", "reshape"):
+        if node.op_type.startswith("conv") and rank > 3:
+            return [0, *range(2, rank), 1]
+        if node.op_type == "transpose":
+            return []
+        node = next(present(node.inputs)).producer()
+    return list(range(rank))
 
 
 def _onnx_type(dtype: torch.dtype) -> ir.DataType:

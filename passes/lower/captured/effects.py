@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 import torch
 from torch import Tensor, fx
 
-from comet_graph.passes.lower.captured.calls import example, has_usual_layout, is_float, name_of, tensors_of
+from comet_graph.passes.lower.captured.calls import example, has_usual_layout, is_float, name_of, storage_of, tensors_of
 
 Memory = tuple[int, int]  # a storage, and how many private writes it has had
 
@@ -63,7 +63,7 @@ class Effects:
         self.picks_attention = any("sdpa_kernel" in name for name in names)
         self.returned = set(graph.output_node().all_input_nodes)
         for node in graph.nodes:
-            self._known_writes.update(_storage(x) for target in _written(node) for x in tensors_of(target))
+            self._known_writes.update(storage_of(x) for target in _written(node) for x in tensors_of(target))
         segment = 0
         for node in graph.nodes:
             segment += changes_mode(node)
@@ -108,11 +108,11 @@ class Effects:
             self.private.add(node)
             for holder in self.holders[next(iter(self.memory[written[0]]))]:
                 holder.replace_all_uses_with(node, lambda user: self.position[user] > self.position[node])
-            self._renewals[_storage(example(node))] += 1
+            self._renewals[storage_of(example(node))] += 1
             written = []
         elif not name_of(node):
             written = [x for x in node.all_input_nodes if any(map(self._has_hidden_write, tensors_of(x)))]
-        self.memory[node] = {(_storage(x), self._renewals[_storage(x)]) for x in tensors_of(node)}
+        self.memory[node] = {(storage_of(x), self._renewals[storage_of(x)]) for x in tensors_of(node)}
         for memory in self.memory[node]:
             self.holders[memory].append(node)
         for memory in {memory for x in written for memory in self.memory[x]}:
@@ -133,7 +133,7 @@ class Effects:
         return bool(tensors_of(node)) and not self.misplaced.isdisjoint(node.all_input_nodes)
 
     def _has_hidden_write(self, tensor: Tensor) -> bool:
-        return not tensor.is_inference() and tensor._version > self._known_writes[_storage(tensor)]
+        return not tensor.is_inference() and tensor._version > self._known_writes[storage_of(tensor)]
 
     def _is_private(self, node: fx.Node, target: fx.Node) -> bool:
         x = example(target)
@@ -170,10 +170,6 @@ def _hides_nothing(user: fx.Node) -> bool:
 
 def _raw_name(node: fx.Node) -> str:
     return getattr(node.target, "__name__", "")
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
 
 
 def _written(node: fx.Node) -> list[fx.Node]:

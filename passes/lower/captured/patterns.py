@@ -11,7 +11,7 @@ from torch.fx import Node
 from comet_graph.passes.lower.captured.calls import example, fixed, is_float, name_of, same
 from comet_graph.passes.lower.captured.layer_rules import linear
 from comet_graph.passes.lower.captured.layout_rules import per_axis
-from comet_graph.passes.lower.captured.replayed_loss import replayed_cross_entropy
+from comet_graph.passes.lower.captured.replayed_loss import WORKSPACE_SHARE, replayed_cross_entropy
 from comet_graph.passes.lower.captured.rules import Helper, Site, Use, lowers, rank, shape
 
 # A pattern is a call's name with patterns for its arguments, a number, or a name that captures what stands there.
@@ -138,11 +138,21 @@ def _vocabulary_loss(
         return None  # the logits are no larger than what they are made from
     if site.result.dtype != torch.promote_types(example(matrix).dtype, torch.float32):
         return None
-    rows = Helper(token_rows, (hidden, steps), example(hidden), (tokens, features))
+    rows = Helper(token_rows, (hidden, steps), example(hidden), (tokens, features), is_view=not steps)
     settings = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
     if not private:
         given = (input, rows, matrix, bias, target, weight, transposed, example(layer).dtype, settings)
-        return Use("", Helper(replayed_cross_entropy, given, site.result, site.result.shape))
+        return Use(
+            "",
+            Helper(
+                replayed_cross_entropy,
+                given,
+                site.result,
+                site.result.shape,
+                saves=[1],
+                workspace_share=WORKSPACE_SHARE,
+            ),
+        )
     return Use("linear_cross_entropy", rows, matrix, bias, target, weight, transposed=transposed, **settings)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from comet_graph.runtime.regions.slices import split
 
 _TILES, _LEAST_TOKENS = 12, 32
+WORKSPACE_SHARE = 4 / _TILES  # of the logits: a tile of them, its log-softmax, and the gradients of both
 
 
 def replayed_cross_entropy(

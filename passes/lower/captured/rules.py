@@ -33,6 +33,10 @@ class Helper:
     like: Tensor  # has its result's type
     shape: Sequence[int | torch.SymInt]
     draws: bool = False
+    # For estimates:
+    is_view: bool = False
+    saves: Sequence[int] = ()  # positions in `args`
+    workspace_share: float = 0.0  # of the first argument's size
 
 
 Operand = fx.Node | Use | Helper
