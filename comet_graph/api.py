@@ -22,7 +22,6 @@ from comet_graph.passes.pipeline import make_plan, prepare
 from comet_graph.runtime.network import Network, networks_in
 from comet_graph.runtime.parts import parts_in
 from comet_graph.settings import Settings
-from comet_graph.sizes import parse_size
 
 PathLike = str | os.PathLike[str]
 
@@ -182,19 +181,3 @@ def _example_batch(prepared: ir.Model, example: Any) -> int:
                 f"Pass input_shapes={{{x.name!r}: {tuple(tensor.shape)}}} with the model's file."
             )
     return batch
-
-
-def fit_device(
-    net: Network, device_memory: int | str, optimizer: str, precision: str, device: str, batch: int | None
-) -> tuple[int, int]:
-    """The batch and the memory budget for a device. With no batch given, the largest that fits without offloading."""
-    memory, prepared = parse_size(device_memory), source_graph(net)
-    settings = replace(settings_of(net), precision=precision, device=device, batch=batch, memory_budget=None)
-    study = Study.of_file(prepared, make_plan(prepared, settings), optimizer.lower())
-    if batch is None and study.fixed_batch is None:
-        # The planner's own answer, since it keeps a reserve and makes room for probes. A larger batch leaves it less.
-        most = max(study.largest_batch(study.planned, memory), 1)
-        roomy = make_plan(prepared, replace(settings, memory_budget=study.job.room(memory, most)))
-        batch = max(min(roomy.largest_batch_without_offload or 1, most), 1)
-    batch = batch or study.batch
-    return batch, study.job.room(memory, batch)

@@ -7,7 +7,14 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from comet_graph.cli.options import POSITIVE, budget_option, combine, import_options, policy_options
+from comet_graph.cli.options import (
+    POSITIVE,
+    budget_option,
+    combine,
+    device_memory_option,
+    import_options,
+    policy_options,
+)
 from comet_graph.errors import printable_lines
 from comet_graph.training import settings
 
@@ -29,6 +36,10 @@ def _numbers(ctx: click.Context, option: click.Parameter, text: str | None) -> t
 
 def _names(ctx: click.Context, option: click.Parameter, text: str | None) -> tuple[str, ...]:
     return tuple(name.strip() for name in (text or "").split(",") if name.strip())
+
+
+def _batch(ctx: click.Context, option: click.Parameter, text: str | None) -> int | str | None:
+    return text if text in (None, "auto") else POSITIVE.convert(text, option, ctx)
 
 
 def _check_finite(flags: dict[str, Any]) -> None:
@@ -78,7 +89,12 @@ _data_options = combine(
 )
 
 _optimizer_options = combine(
-    click.option("--batch", type=POSITIVE, metavar="N", help="Samples at once in each process. Default: 32."),
+    click.option(
+        "--batch",
+        metavar="N",
+        callback=_batch,
+        help="Samples at once in each process, or 'auto' for the most that fit the device. Default: 32.",
+    ),
     click.option("--accumulate", type=POSITIVE, metavar="N", help="Batches averaged into one step. Default: 1."),
     click.option("--epochs", type=POSITIVE, metavar="N", help="Passes over the data. Default: 10."),
     click.option("--steps", type=POSITIVE, metavar="N", help="Steps to take, instead of --epochs."),
@@ -127,7 +143,7 @@ _interval_options = combine(
     help="Where the run goes. Default: runs/ and the model's name, with any --policy added.",
 )
 @click.option("--resume", is_flag=True, help="Continue the run in --out, with the flags it was started with.")
-@combine(_data_options, _optimizer_options, policy_options, budget_option)
+@combine(_data_options, _optimizer_options, policy_options, budget_option, device_memory_option)
 @combine(_machine_options, _interval_options, import_options)
 @click.pass_context
 def command(ctx: click.Context, model: str, out: Path | None, resume: bool, **flags: Any) -> None:

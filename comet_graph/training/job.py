@@ -19,7 +19,7 @@ from comet_graph.training.data.dataset import SAMPLES, TARGETS, Data, check_alik
 from comet_graph.training.data.transforms import Transform
 from comet_graph.training.objectives import Classes, Objective, Outputs, Regression
 from comet_graph.training.processes import Processes
-from comet_graph.training.regime import Regime, choose_batch, settle
+from comet_graph.training.regime import Regime, choose_batch, optimizer_name, settle
 from comet_graph.training.settings import Settings
 
 _LABEL_INPUTS = ("labels", "label", "targets", "target")  # of a network that holds its loss
@@ -70,8 +70,12 @@ def assemble(net: Network, data: Data, settings: Settings, classes: int | None, 
     else:
         objective = _objective(net, outputs, example, data, settings, classes)
         wanted, used = list(dict.fromkeys([objective.output, *list(outputs)[1:]])), {objective.output}
+    net = network.rebuilt(net, wanted, batch, processes.device, settings.precision)
+    if settings.device_memory or settings.largest_batch:
+        most = length(data.train) // processes.count if settings.largest_batch and not fixed else None
+        net, batch = network.fitted(net, settings, optimizer_name(settings, solver), batch, most, processes)
     return Job(
-        net=network.rebuilt(net, wanted, batch, processes.device),
+        net=net,
         recipe=recipe,
         train=Batches(data.train, transforms),
         validation=Batches(data.validation, evaluation) if data.validation else None,

@@ -19,14 +19,21 @@ from comet_graph.importers.caffe.reader import read_feeds
 from comet_graph.ir import annotations
 from comet_graph.ir.editing import prune
 from comet_graph.ir.generic.attributes import TORCH_TYPES
+from comet_graph.ir.plan import size
 from comet_graph.ir.queries import vocabulary
+from comet_graph.passes.analysis.planned_memory import planned_lifetimes
+from comet_graph.passes.analysis.totals import Job
+from comet_graph.passes.pipeline import make_plan
 from comet_graph.recipe import Feed, get_recipe
 from comet_graph.runtime.network import Network
 from comet_graph.training.data.batches import Batch
 from comet_graph.training.data.dataset import SAMPLES, TARGETS, Data, holds_files
 from comet_graph.training.data.fitting import Input, sample_shape
 from comet_graph.training.objectives import Outputs
+from comet_graph.training.processes import Processes
+from comet_graph.training.settings import Settings
 
+_LOSS_COPIES = 3
 _RESHAPES = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 
 
@@ -82,7 +89,7 @@ def inputs(net: Network) -> list[Input]:
     for value in api.source_graph(net).graph.inputs:
         shape = annotations.shape_at(value, 1)
         assert value.name and value.dtype and value.shape is not None and shape is not None  # as prepare leaves them
-        free = tuple(not isinstance(size, int) for size in value.shape)
+        free = tuple(not isinstance(length, int) for length in value.shape)
         found.append(Input(value.name, TORCH_TYPES[value.dtype], shape[1:], free[1:], vocabulary(value)))
     return found
 
@@ -115,10 +122,14 @@ def scores_behind(net: Network, output: str) -> str:
     return output
 
 
-def rebuilt(net: Network, outputs: list[str], batch: int, device: torch.device) -> Network:
+def rebuilt(net: Network, outputs: list[str], batch: int, device: torch.device, precision: str) -> Network:
     """`net` returning `outputs`, with any memory budget planned for this batch and device."""
     before = api.settings_of(net)
-    settings = dataclasses.replace(before, batch=batch, device=device.type) if before.memory_budget else before
+    settings = (
+        dataclasses.replace(before, batch=batch, device=device.type, precision=precision)
+        if before.memory_budget
+        else before
+    )
     if outputs == list(net.output_names) and settings == before:
         return net
     model = api.source_graph(net)
@@ -126,6 +137,35 @@ def rebuilt(net: Network, outputs: list[str], batch: int, device: torch.device) 
     model.graph.outputs[:] = [values[name] for name in outputs]
     prune(model.graph)
     return api.build(model, settings)
+
+
+def fitted(
+    net: Network, settings: Settings, optimizer: str, batch: int, most: int | None, processes: Processes
+) -> tuple[Network, int]:
+    """`net` with the budget that the device leaves it, and its batch: given `most`, the largest that fits."""
+    device, memory = processes.device, settings.device_memory
+    if memory is None and device.type != "cuda":
+        raise CometError("--batch auto needs to know the memory that it may fill. Add --device-memory, such as 8GiB.")
+    memory = memory or torch.cuda.get_device_properties(device).total_memory
+    model = api.source_graph(net)
+    base = dataclasses.replace(
+        api.settings_of(net), device=device.type, precision=settings.precision, memory_budget=None
+    )
+    plan = make_plan(model, dataclasses.replace(base, batch=None if most else batch))
+    job = Job.in_plan(plan, optimizer.lower())
+    given, buckets = job.input_bytes, job.weights.trained_bytes * (processes.count > 1)
+
+    def outside(count: int) -> int:
+        """The input, the loss's copies of the output, and DistributedDataParallel's of the gradients."""
+        return given(count) + _LOSS_COPIES * sum(size(y, count) for y in plan.model.graph.outputs) + buckets
+
+    job = dataclasses.replace(job, input_bytes=outside)
+    if most:
+        # The planner has the last word, as it keeps a reserve and room for probes.
+        roughly = min(max(job.largest_batch(planned_lifetimes(plan).timeline.peak, memory), 1), most)
+        roomy = make_plan(model, dataclasses.replace(base, batch=None, memory_budget=job.room(memory, roughly)))
+        batch = min(processes.gather(max(min(roomy.largest_batch_without_offload or 1, roughly), 1)))
+    return api.build(model, dataclasses.replace(base, batch=batch, memory_budget=job.room(memory, batch))), batch
 
 
 def channels_last(tensor: torch.Tensor) -> torch.Tensor:

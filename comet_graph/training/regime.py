@@ -79,10 +79,14 @@ def choose_batch(settings: Settings, recipe: Recipe | None, preferred: int | Non
     return batch
 
 
+def optimizer_name(settings: Settings, solver: Solver | None) -> str:
+    return settings.optimizer or (solver.type if solver else "sgd")
+
+
 def settle(settings: Settings, solver: Solver | None, batch: int, batches_per_epoch: int) -> Regime:
     """With --optimizer, the solver's rate, momentum and decay are left aside too, since they suit only its own."""
     own = solver if settings.optimizer is None else None
-    optimizer = own.type if own else settings.optimizer or "sgd"
+    optimizer = optimizer_name(settings, solver)
     lr, weight_decay = (own.base_lr, own.weight_decay) if own else _DEFAULTS[optimizer]
     given = solver or Solver()
     accumulate = settings.accumulate or given.iter_size

@@ -21,7 +21,7 @@ VERSION = 1
 _FORMAT = "comet-graph run"
 _LOCK_SECONDS = 10  # the loader processes of a killed run hold its lock for a few seconds
 # The flags that may differ when a run is resumed.
-_CHANGEABLE = {"data", "val_data", "epochs", "steps", "device", "workers"}
+_CHANGEABLE = {"data", "val_data", "epochs", "steps", "device", "device_memory", "workers"}
 _CHANGEABLE |= {"log_every", "validate_every", "checkpoint_every"}
 _ADDABLE = {"fill_missing", "ignore_label", "task"}  # the need of them may show only midway
 
@@ -93,6 +93,7 @@ class Run:
         if Path(stored["model"]).name != Path(model).name:
             raise CometError(f"{self.folder} is a run of {stored['model']}, not {model}. Choose another --out.")
         flags = stored["flags"]
+        given = {name: value for name, value in given.items() if (name, value) != ("batch", "auto")}  # chosen by now
         defaults = _as_json({field.name: field.default for field in dataclasses.fields(Settings)})
         for name, value in _as_json(given).items():
             before = flags.get(name, defaults.get(name))

@@ -85,6 +85,11 @@ def _stay_silent(text: str) -> None:
 def _divide(flags: dict[str, Any]) -> tuple[Settings, dict[str, Any]]:
     if "epochs" in flags and "steps" in flags:
         raise CometError("Give either --epochs or --steps, not both.")
+    is_auto = flags.get("batch") == "auto"
+    if (is_auto or "device_memory" in flags) and (other := flags.keys() & {"memory_budget", "no_compression"}):
+        ours = "--batch auto" if is_auto else "--device-memory"
+        raise CometError(f"{ours} sets the memory budget. Leave out --{min(other).replace('_', '-')}.")
+    flags = flags | {"batch": None, "largest_batch": True} if is_auto else flags
     names = {field.name for field in dataclasses.fields(Settings)}
     settings = Settings(**{name: value for name, value in flags.items() if name in names})
     options = {name: value for name, value in flags.items() if name not in names}

@@ -27,6 +27,8 @@ class Settings:
     std: tuple[float, ...] = ()
 
     batch: int | None = None
+    largest_batch: bool = False  # --batch auto
+    device_memory: int | None = None
     accumulate: int | None = None
     epochs: int | None = None
     steps: int | None = None

@@ -1,6 +1,7 @@
 """The memory of one step of a plain module, from running its own code on fake tensors."""
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from comet_graph.passes.analysis.timeline import Allocation, Timeline
 from comet_graph.wrapping.shapes import as_fakes, autocasting
 
 _aten = torch.ops.aten
+_LSTM_SAVES = 15  # times its output
+_SMALL_SECTION = 20480
 
 
 @dataclass
@@ -53,10 +56,12 @@ class _Recorder(TorchDispatchMode):
             )
             weakref.finalize(made[key], self._free, self.blocks[-1])
         if self.on_cpu and func in (_aten.convolution.default, _aten.convolution_backward.default):
-            # It works on reordered copies.
-            copies = [*inputs[:2], *outputs] if self.turn is None else [*inputs[:3], *outputs[1:]]
-            largest = sorted(x.nbytes for x in copies)[-2:] if self.turn is None else [x.nbytes for x in copies]
-            self.blocks.append(_Block(name, "workspace", sum(largest), step, step))
+            self.blocks.append(
+                _Block(name, "workspace", _convolution_workspace(inputs, outputs, self.turn), step, step)
+            )
+        elif func is _aten.mkldnn_rnn_layer.default:  # a fake one leaves out its gates and states
+            self.blocks.append(_Block(name, "activation", _LSTM_SAVES * outputs[0].nbytes, step))
+            weakref.finalize(outputs[-1].untyped_storage(), self._free, self.blocks[-1])
         return result
 
     def _name(self, func: Any) -> str:
@@ -77,6 +82,15 @@ class _Recorder(TorchDispatchMode):
         for name, part in module.named_modules():
             yield part.register_forward_pre_hook(lambda *_, name=name: self.path.append(name))
             yield part.register_forward_hook(leave)
+
+
+def _convolution_workspace(inputs: list[Tensor], outputs: list[Tensor], turn: int | None) -> int:
+    """A CPU works on reordered copies. A lone volume with a small cross-section is unfolded instead."""
+    y, x, weight = (outputs[0], *inputs[:2]) if turn is None else inputs[:3]
+    if x.dim() == 5 and len(x) == 1 and math.prod(x.shape[:4]) <= _SMALL_SECTION and weight.shape[1] == x.shape[1]:
+        return y.nbytes // y.shape[1] * math.prod(weight.shape[1:])
+    sizes = [x.nbytes, y.nbytes, weight.nbytes]
+    return sum(sorted(sizes)[1:] if turn is None else [*sizes, weight.nbytes])
 
 
 class _AsReallyRun(TorchFunctionMode):

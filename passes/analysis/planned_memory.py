@@ -1,5 +1,6 @@
 """The lifetimes of the rewritten model. It asks the runtime's own schedule what each region saves."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -11,13 +12,12 @@ from comet_graph.ir.plan import Plan, elements, size
 from comet_graph.passes.analysis.lifetimes import Lifetimes, cast_weight_bytes
 from comet_graph.passes.analysis.planned_tiles import planned_tiles
 from comet_graph.passes.analysis.timeline import Sizer
+from comet_graph.passes.analysis.working_set import backward_moments, forward_moments
 from comet_graph.runtime.regions.schedule import Schedule
-from comet_graph.runtime.spec import Edge, Region
+from comet_graph.runtime.spec import Edge
 
-# Slices of a region's largest value that are alive at once, kernels' own workspace included.
-_SLICES_ALIVE = {"forward": 3.0, "backward": 5.0}
-_OUTPUT_SHARE = {"forward": 2 / 3, "backward": 0.3}
-_PROBE_SLICES = 3.0  # more in the few steps that probe, which a budget has to cover too
+_SCORES_ALIVE = {"forward": 3, "backward": 4}
+_PROBE_TILES = 3.0  # of a region's largest value, in the few steps that probe, which a budget has to cover too
 
 
 def planned_lifetimes(plan: Plan) -> Lifetimes:
@@ -36,7 +36,7 @@ def planned_lifetimes(plan: Plan) -> Lifetimes:
         for name in sorted(_stored_behind(schedule, behind)):
             saving.setdefault(name, []).append(index)
         _add_masks(lifetimes, index, schedule)
-        work = _Work(plan, region, schedule.flows, sum(cast_weight_bytes(node, plan) for node in unit.nodes))
+        work = _Work(plan, schedule, sum(cast_weight_bytes(node, plan) for node in unit.nodes))
         lifetimes.workspace(index, work.forward, work.backward if any(needs) else None)
     for name, units in saving.items():
         _add_saved(lifetimes, name, units, edges)
@@ -93,14 +93,12 @@ def _packed(value: ir.Value, bits: float, batch: int) -> float:
 class _Work:
     """A region's slices and weight gradients, less the whole tensors that it writes over others."""
 
-    def __init__(self, plan: Plan, region: Region, flows: set[str], cast_bytes: int) -> None:
-        self.region = region
-        self.cast_bytes = cast_bytes
+    def __init__(self, plan: Plan, schedule: Schedule, cast_bytes: int) -> None:
+        self.plan, self.schedule, self.cast_bytes = plan, schedule, cast_bytes
+        self.region, self.flows = region, flows = schedule.region, schedule.flows
         self.device = plan.settings.device
-        probes = isinstance(plan.settings.memory_budget, int) and plan.settings.policy != "lossless"
-        self.alive = _SLICES_ALIVE | {"backward": _SLICES_ALIVE["backward"] + probes * _PROBE_SLICES}
-        self.sliced = _values(plan, [*region.inputs, *(step.output for step in region.steps)])
-        self.plan, self.flows = plan, flows
+        self.probes = isinstance(plan.settings.memory_budget, int) and plan.settings.policy != "lossless"
+        self.moments = {"forward": list(forward_moments(schedule)), "backward": list(backward_moments(schedule))}
         self.shared = _values(plan, region.shared)
         self.trained = [x for x in self.shared if x.name in flows and x.is_initializer()]
         # Convolutions work on channels-last copies of their weights.
@@ -126,13 +124,33 @@ class _Work:
         return step.prototype.workspace_bytes(shapes, [name in self.flows for name in step.inputs], self.device)
 
     def _slices(self, batch: int, direction: str, reused: list[ir.Value]) -> float:
-        # An output's gradient arrives whole, so it needs less room than a value that is made and decoded inside.
-        shares = ((x, _OUTPUT_SHARE[direction] if x.name in self.region.outputs else 1.0) for x in self.sliced)
-        largest = max(share * size(x, batch) for x, share in shares)
         count = planned_tiles(self.plan, self.region, batch).count
-        if count == 1:  # the whole inputs and outputs are counted already
-            return (self.alive[direction] - 2) * largest
-        return self.alive[direction] * largest / count - _total(reused, batch)
+        sizes = {
+            name: size(self.plan.values[name], batch) for name in (*self.region.arguments, *self.schedule.producers)
+        }
+        most = max(
+            (sum(sizes[name] * n for name, n in moment.items()) for moment in self.moments[direction]), default=0
+        )
+        if self.probes and direction == "backward":
+            most += _PROBE_TILES * self.region.growth * sizes[self.region.inputs[0]]
+        most += self._scores(batch) * _SCORES_ALIVE[direction]
+        if count > 1:
+            return most / count - _total(reused, batch)
+        # Uncut, its tiles are its results, which are counted already.
+        results = self.region.outputs if direction == "forward" else self.flows.intersection(self.region.inputs)
+        return max(most - sum(sizes[name] for name in results), 0)
+
+    def _scores(self, batch: int) -> int:
+        """The bytes of an attention's scores, where PyTorch has no fused kernel that avoids them."""
+        found = 0
+        for step in self.region.steps:
+            is_learnt = step.kernel == "attention" and not self.flows.isdisjoint(step.inputs[3:])
+            if self.device == "cpu" and (is_learnt or (step.kernel == "attention" and step.attributes["dropout"])):
+                query, key = (
+                    annotations.shape_at(self.plan.values[str(name)], batch) or () for name in step.inputs[:2]
+                )
+                found = max(found, 4 * math.prod(query[:-1]) * key[-2])
+        return found
 
 
 def _overlap(donors: list[ir.Value], takers: list[ir.Value]) -> list[ir.Value]:

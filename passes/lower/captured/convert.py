@@ -19,7 +19,7 @@ from torch import Tensor, fx
 from comet_graph.ir import annotations
 from comet_graph.ir.annotations import CALL_DOMAIN, KERNEL_DOMAIN, Role
 from comet_graph.ir.plan import is_kernel, present, size
-from comet_graph.passes.lower.captured import boundary, layer_rules, layout_rules, patterns, pointwise_rules  # noqa: F401
+from comet_graph.passes.lower.captured import boundary
 from comet_graph.passes.lower.captured.calls import example, is_dense, is_float, name_of, same, storage_of, tensors_of
 from comet_graph.passes.lower.captured.effects import Effects, changes_mode
 from comet_graph.passes.lower.captured.naming import Names
@@ -46,6 +46,12 @@ def convert(
     graph, copies = fx.Graph(), {}  # type: ignore[var-annotated]
     graph.output(graph.graph_copy(module.graph, copies))
     converter = _Converter(graph, {copies[node]: name for node, name in weights.items()}, scope, sizes)
+    parts = dict(module.named_children())
+    converter.bodies = {
+        node: parts[node.target]
+        for node in graph.find_nodes(op="get_attr")
+        if isinstance(parts.get(node.target), fx.GraphModule)
+    }
     lowered = converter.run()
     batch = next((shape[0] for x in lowered.inputs if (shape := annotations.shape_at(x, 1))), 1)
     model = ir.Model(lowered, ir_version=10, producer_name="comet-graph")
@@ -61,6 +67,7 @@ class _Converter:
         self.effects = Effects(graph)
         self.names = Names(scope)
         self.saves = Saves()
+        self.bodies: dict[fx.Node, fx.GraphModule] = {}
         self.added = fx.Graph()  # holds the calls that the module didn't make
         self.nodes: list[ir.Node] = []
         self.inner: dict[fx.Node, ir.Value] = {}
@@ -109,10 +116,14 @@ class _Converter:
         if use is None:
             self.whole[node] = self._original(node)
             self.nodes[-1].meta["saved"] = [self._saved(node, *each) for each in saved]
+            if body := next((self.bodies[x] for x in node.all_input_nodes if x in self.bodies), None):
+                self._count_as_checkpoint(self.nodes[-1], body)
             return
+        if use.replaces is not None:
+            self.whole[use.replaces].producer().meta["ordered"] = False  # type: ignore[union-attr]
         first = len(self.nodes)
         y = self._kernel(node, use, is_last=True)
-        is_alias = effects.is_alias(node)
+        is_alias = effects.is_alias(node) and use.replaces is None
         for made in self.nodes[first:]:
             made.meta["ordered"] |= made.op_type == "batch_norm" and effects.meets_writes(node)
         if is_alias:
@@ -124,6 +135,17 @@ class _Converter:
         # The caller may ask for a result's gradient, so all of that must pass through it.
         if node not in effects.returned and not effects.is_written(node):
             self.inner[node] = y
+
+    def _count_as_checkpoint(self, made: ir.Node, body: fx.GraphModule) -> None:
+        """It keeps its inputs, and backward makes again all that the body saves."""
+        saves, inner = Saves(), [node for node in body.graph.nodes if node.op.startswith("call")]
+        given = {storage_of(x) for node in body.graph.find_nodes(op="placeholder") for x in tensors_of(node)}
+        for node in body.graph.find_nodes(op="placeholder"):
+            saves.of(node)
+        storages = {storage_of(x): x.untyped_storage() for node in inner for x, _ in saves.of(node)}
+        sizes = [self.sizes.at(storage.nbytes()) for key, storage in storages.items() if key not in given]
+        made.meta["saved"] = [(x, 0, 0, False) for x in made.inputs if x in self.types]
+        made.meta["workspace"] = sum(sizes) + 2 * max(sizes, default=0)
 
     def _saved(self, node: fx.Node, tensor: Tensor, is_lossy: bool) -> tuple[ir.Value | None, int, int, bool]:
         """For estimates: the value that has its memory, if any, its elements, their bits, and if it is lossy."""
@@ -160,7 +182,7 @@ class _Converter:
         x = first.inputs[0]
         if isinstance(x, fx.Node) and (example(x).dim() < 2 or (x not in self.from_data and first.kernel != "concat")):
             return False
-        is_heavy = bool(use.kernel) and not KERNELS[use.kernel].cheap  # type: ignore[attr-defined]
+        is_heavy = use.replaces is not None or (bool(use.kernel) and not KERNELS[use.kernel].cheap)  # type: ignore[attr-defined]
         is_worthwhile = is_heavy or result.requires_grad or any(x in self.inner for x in read)
         return is_worthwhile and (result.dim() >= 2 or name_of(node) == "cross_entropy")
 
@@ -238,7 +260,7 @@ class _Converter:
     def _helper_argument(self, node: fx.Node, x: Any) -> Any:
         if isinstance(x, torch.SymInt):
             return self._size(node, x)
-        if isinstance(x, Helper):
+        if isinstance(x, Helper | Use):
             return self._operand(node, x)
         return self.whole[x] if isinstance(x, fx.Node) else x
 

@@ -22,6 +22,7 @@ class Use:
 
     def __init__(self, kernel: str, /, *inputs: "Operand | None", **attributes: Any) -> None:
         self.kernel, self.inputs, self.attributes = kernel, inputs, attributes
+        self.replaces: fx.Node | None = None  # an earlier call whose draws it makes instead
 
 
 @dataclasses.dataclass

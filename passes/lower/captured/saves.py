@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from comet_graph.passes.lower.captured.calls import is_dense, tensors_of
+from comet_graph.passes.lower.captured.calls import is_dense, storage_of, tensors_of
 from comet_graph.runtime.storage.tolerance import Tolerance, kind_of
 
 
@@ -17,7 +17,7 @@ class Saves:
         self.seen: set[Any] = set()
 
     def of(self, call: fx.Node) -> list[tuple[Tensor, bool]]:
-        """Each saved tensor, and whether it will be compressed."""
+        """A saved tensor for each storage, and whether it will be compressed."""
         found, pending = [], [y.grad_fn for y in tensors_of(call)]
         while pending:
             node = pending.pop()
@@ -25,7 +25,10 @@ class Saves:
                 self.seen.add(node)
                 found.append(node)
                 pending += [parent for parent, _ in node.next_functions]
-        return [saved for node in found for saved in _saved_by(node)]
+        by_storage: dict[int, tuple[Tensor, bool]] = {}
+        for tensor, is_lossy in (saved for node in found for saved in _saved_by(node)):
+            by_storage[storage_of(tensor)] = tensor, is_lossy and by_storage.get(storage_of(tensor), (0, True))[1]
+        return list(by_storage.values())
 
 
 def _saved_by(node: Any) -> Iterator[tuple[Tensor, bool]]:

@@ -364,6 +364,32 @@ def vocabulary_loss(d):
     return call(loss, d.tensor(2, 9, 6, scales=(1, 30)), d.weight(20, 6), d.pick(None, d.weight(20)), labels, classes)
 
 
+class Attending(torch.nn.Module):
+    def __init__(self, d):
+        super().__init__()
+        options = {"dropout": d.pick(0.0, 0.0, 0.3), "bias": d.flag(), "add_zero_attn": d.random() < 0.1}
+        self.layer = torch.nn.MultiheadAttention(8, 2, batch_first=d.flag(), dtype=d.dtype, **options)
+        self.is_self, self.weighs = d.flag(), d.random() < 0.2
+        causal = torch.ones(5, 5, dtype=torch.bool).triu(1)
+        self.mask = d.pick(None, None, causal, torch.randn(10, 5, 5, dtype=d.dtype))
+        self.padding = (
+            d.pick(None, torch.arange(5) > torch.arange(5)[:, None])
+            if self.mask is None or self.mask is causal
+            else None
+        )
+        self.is_causal = self.mask is causal and d.flag()
+
+    def forward(self, x, other):
+        x = x.tanh()
+        key = x if self.is_self else other
+        return self.layer(x, key, key, self.padding, self.weighs, self.mask, is_causal=self.is_causal)[0].sigmoid()
+
+
+@case("attention")
+def multi_head_attention(d):
+    return Attending(d), d.tensor(5, 5, 8), d.tensor(5, 5, 8)
+
+
 @pytest.mark.usefixtures("tiny_slices")
 @pytest.mark.parametrize("name", CASES)
 def test_a_lowered_call_is_the_original(name):
