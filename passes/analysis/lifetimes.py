@@ -88,10 +88,13 @@ class Lifetimes:
             self.read(str(value.name), "activation", self.backward(index))
         for saved in node.meta.get("saved", ()):
             self._add_saved(index, node, *saved)
-        weights, own = self.trained_weights(node), node.meta.get("workspace", 0)
-        if weights or own:
-            sizer = partial(self._in_proportion, own)
-            self.workspace(index, sizer, lambda batch: sizer(batch) + sum(size(x, batch) for x in weights))
+        weights, (forward, backward) = self.trained_weights(node), node.meta.get("workspace", (0, 0))
+        if weights or backward:
+            self.workspace(
+                index,
+                partial(self._in_proportion, forward),
+                lambda batch: self._in_proportion(backward, batch) + sum(size(x, batch) for x in weights),
+            )
 
     def _add_saved(
         self, index: int, node: ir.Node, value: ir.Value | None, count: int, bits: float, lossy: bool

@@ -59,7 +59,7 @@ def _scratch(step: Step, is_backward: bool) -> Moment:
     if not is_backward:
         return Counter([] if isinstance(kernel, Weighted) else [y])
     if isinstance(kernel, Weighted):  # a library may reorder the gradient or the input
-        return Counter({x: 0.5, y: 0.5})  # type: ignore[dict-item]
+        return Counter({x: 0.25, y: 0.25})  # type: ignore[dict-item]
     if type(kernel).backward is Kernel.backward:  # it runs again under autograd, on contiguous copies
         return Counter([x, y, y])
     return Counter([y])

@@ -24,7 +24,7 @@ _FEW = 4096  # elements per sample
 # Starting bounds are cautious but already fit in memory. Smooth kernels pass error upstream, so they start finer.
 _START = {False: 0.1, True: 0.03}
 # Typical bits per element once the bounds have settled, by policy and by whether a smooth kernel reads the value.
-_BITS = {"noise": {False: 4.0, True: 6.0}, "comet": {False: 4.0, True: 6.0}, "fixed": {False: 4.0, True: 6.0}}
+_BITS = {"noise": {False: 4.0, True: 5.7}, "comet": {False: 4.0, True: 6.0}, "fixed": {False: 4.0, True: 6.0}}
 _PINNED_BITS = 8.0
 
 

@@ -87,7 +87,7 @@ def test_budgets_from_roomy_to_the_smallest(tmp_path, policy):
         twin.rewrite(tmp_path, memory_budget=least - 2**20, **options)
     x, held = twin.batch(size=8), []
     wanted = gradients(twin.plain(), x)
-    for budget in (least, 3 * least, 2**30):
+    for budget in (least, 2 * least, 2**30):
         net = twin.rewrite(tmp_path, memory_budget=budget, **options)
         plan = api.plan_summary(net)
         assert plan["planned"]["peak_bytes"] <= 0.95 * budget

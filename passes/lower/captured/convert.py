@@ -18,7 +18,7 @@ from torch import Tensor, fx
 
 from comet_graph.ir import annotations
 from comet_graph.ir.annotations import CALL_DOMAIN, KERNEL_DOMAIN, Role
-from comet_graph.ir.plan import is_kernel, present, size
+from comet_graph.ir.plan import is_kernel, present
 from comet_graph.passes.lower.captured import boundary
 from comet_graph.passes.lower.captured.calls import example, is_dense, is_float, name_of, same, storage_of, tensors_of
 from comet_graph.passes.lower.captured.effects import Effects, changes_mode
@@ -145,7 +145,7 @@ class _Converter:
         storages = {storage_of(x): x.untyped_storage() for node in inner for x, _ in saves.of(node)}
         sizes = [self.sizes.at(storage.nbytes()) for key, storage in storages.items() if key not in given]
         made.meta["saved"] = [(x, 0, 0, False) for x in made.inputs if x in self.types]
-        made.meta["workspace"] = sum(sizes) + 2 * max(sizes, default=0)
+        made.meta["workspace"] = 3 * max(sizes, default=0), sum(sizes) + 2 * max(sizes, default=0)
 
     def _saved(self, node: fx.Node, tensor: Tensor, is_lossy: bool) -> tuple[ir.Value | None, int, int, bool]:
         """For estimates: the value that has its memory, if any, its elements, their bits, and if it is lossy."""
@@ -247,7 +247,7 @@ class _Converter:
             y = self._added(self.names.of(node, x.function.__name__), x.function, args, kind, x.draws)
             self.nodes[-1].meta["is_view"] = x.is_view
             self.nodes[-1].meta["saved"] = [(args[i], 0, 0, False) for i in x.saves]
-            self.nodes[-1].meta["workspace"] = x.workspace_share * size(args[0], 1) if x.workspace_share else 0
+            self.nodes[-1].meta["workspace"] = x.workspace(self.types[args[0]].shape) if x.workspace else (0, 0)
             return y
         if x in self.inner:
             return self.inner[x]

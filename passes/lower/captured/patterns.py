@@ -11,8 +11,8 @@ from torch.fx import Node
 from comet_graph.passes.lower.captured.calls import example, fixed, is_float, name_of, same
 from comet_graph.passes.lower.captured.layer_rules import linear
 from comet_graph.passes.lower.captured.layout_rules import per_axis
-from comet_graph.passes.lower.captured.replayed_loss import WORKSPACE_SHARE, replayed_cross_entropy
-from comet_graph.passes.lower.captured.rules import Helper, Site, Use, lowers, rank, shape
+from comet_graph.passes.lower.captured.replayed_loss import replayed_cross_entropy, workspace_bytes
+from comet_graph.passes.lower.captured.rules import Helper, Site, Use, lowers, rank, shape, source_of
 
 # A pattern is a call's name with patterns for its arguments, a number, or a name that captures what stands there.
 Pattern = tuple[Any, ...] | float | str
@@ -33,7 +33,7 @@ _WIDE = (torch.float32, torch.float64)
 
 def _match(site: Site, pattern: Pattern, value: Any, found: Found) -> Found | None:
     if isinstance(pattern, str):
-        return found | {pattern: value} if found.get(pattern, value) == value else None
+        return found | {pattern: value} if source_of(found.get(pattern, value)) == source_of(value) else None
     if not isinstance(pattern, tuple):
         return found if isinstance(value, int | float) and math.isclose(value, pattern, rel_tol=1e-7) else None
     node = value if value is site.node else site.producer(value, pattern[0])
@@ -150,7 +150,7 @@ def _vocabulary_loss(
                 site.result,
                 site.result.shape,
                 saves=[1],
-                workspace_share=WORKSPACE_SHARE,
+                workspace=workspace_bytes,
             ),
         )
     return Use("linear_cross_entropy", rows, matrix, bias, target, weight, transposed=transposed, **settings)

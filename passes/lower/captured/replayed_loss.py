@@ -1,5 +1,6 @@
 """Cross-entropy on logits that exist anyway. It keeps the projection's input, and backward makes them again."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,8 +9,17 @@ from torch import Tensor
 
 from comet_graph.runtime.regions.slices import split
 
-_TILES, _LEAST_TOKENS = 12, 32
-WORKSPACE_SHARE = 4 / _TILES  # of the logits: a tile of them, its log-softmax, and the gradients of both
+_TILES, _LEAST_TOKENS, _MOST_TOKENS = 12, 32, 256  # with that many, reading the weight again costs little
+
+
+def tokens_per_tile(tokens: int) -> int:
+    return min(max(tokens // _TILES, _LEAST_TOKENS), _MOST_TOKENS)
+
+
+def workspace_bytes(logits: Sequence[int]) -> tuple[int, int]:
+    """Forward has a tile's log-softmax. Backward has its logits too, and the gradients of both."""
+    tile = 4 * min(tokens_per_tile(logits[0]), logits[0]) * logits[1]
+    return tile, 4 * tile
 
 
 def replayed_cross_entropy(
@@ -26,7 +36,7 @@ class _Loss(torch.autograd.Function):
         *tensors, ctx.dtype, options = rest
         ctx.save_for_backward(*tensors)
         labels, classes = tensors[3:]
-        ctx.tiles = [slice(*span) for span in split(len(logits), max(len(logits) // _TILES, _LEAST_TOKENS))]
+        ctx.tiles = [slice(*span) for span in split(len(logits), tokens_per_tile(len(logits)))]
         ctx.options, ctx.shape, ctx.given = options | {"reduction": "none"}, logits.shape, logits.dtype
         losses = torch.cat([_per_token(logits[rows], labels[rows], classes, ctx.options) for rows in ctx.tiles])
         ctx.divisor = 1

@@ -37,14 +37,14 @@ class Helper:
     # For estimates:
     is_view: bool = False
     saves: Sequence[int] = ()  # positions in `args`
-    workspace_share: float = 0.0  # of the first argument's size
+    workspace: Callable[[Sequence[int]], tuple[int, int]] | None = None  # from the first argument's shape
 
 
 Operand = fx.Node | Use | Helper
 Rule = TypeVar("Rule", bound=Callable[..., Use | None])
 
 _RULES: dict[str, list[tuple[Callable[..., Use | None], inspect.Signature]]] = defaultdict(list)
-_IDENTITIES = ("to", "float", "type", "type_as", "contiguous", "dropout")
+_IDENTITIES = ("to", "float", "type", "type_as", "contiguous")
 
 
 @dataclasses.dataclass
@@ -66,7 +66,7 @@ class Site:
     def producer(self, node: Any, *names: str) -> fx.Node | None:
         """The call behind a value, if it has one of these names and a pattern may swallow it."""
         while self._is_inner(node):
-            if name_of(node) in _IDENTITIES and example(node.args[0]) is example(node):
+            if source_of(node) is not node:
                 node = node.args[0]
             else:
                 return node if name_of(node).removesuffix("_") in names else None
@@ -78,6 +78,18 @@ class Site:
             return False
         is_untouched = not effects.is_written(node) and not effects.meets_writes(node)
         return is_untouched and effects.segment[node] == effects.segment[self.node]
+
+
+def source_of(value: Any) -> Any:
+    """What lies behind any calls that return their argument itself, such as a cast to its own type."""
+    while (
+        isinstance(value, fx.Node)
+        and name_of(value) in _IDENTITIES
+        and value.args
+        and example(value.args[0]) is example(value)
+    ):
+        value = value.args[0]
+    return value
 
 
 def lowers(*names: str, first: bool = False) -> Callable[[Rule], Rule]:

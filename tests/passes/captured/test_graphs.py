@@ -244,7 +244,7 @@ def test_random_programs(seed):
 
 def rms_norm(x, weight):
     wide = x.to(torch.float32)
-    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+    return weight * (x * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
 
 
 def tanh_gelu(x, weight):
