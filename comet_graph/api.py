@@ -91,7 +91,7 @@ def _open(model: PathLike, **options: Any) -> tuple[ir.Model, Settings]:
                 "Rewrite the original model file with the other options."
             )
         prepared, saved, _ = read_folder(Path(model))
-        return prepared, replace(saved, **{"device": settings.device} | chosen)
+        return prepared, replace(replace(saved, device=settings.device), **chosen)
     outputs, freeze, unfreeze = (_listed(options.get(name)) for name in ("outputs", "freeze", "unfreeze"))
     shared: dict[str, Any] = {"input_shapes": options.get("input_shapes"), "outputs": outputs or None}
     shared["reinit"] = options.get("reinit", False)
@@ -165,7 +165,7 @@ def studies_of(
 def _example_batch(prepared: ir.Model, example: Any) -> int:
     inputs = prepared.graph.inputs
     given = example if isinstance(example, tuple | list | Mapping) else [example]
-    tensors = [given.get(x.name) for x in inputs] if isinstance(given, Mapping) else given
+    tensors: Sequence[Any] = [given.get(x.name) for x in inputs] if isinstance(given, Mapping) else given
     if len(tensors) != len(inputs) or not all(isinstance(x, torch.Tensor) for x in tensors):
         raise CometError(f"The example needs a tensor for each of {', '.join(str(x.name) for x in inputs)}.")
     pairs = [

@@ -39,7 +39,7 @@ def _names(ctx: click.Context, option: click.Parameter, text: str | None) -> tup
 
 
 def _batch(ctx: click.Context, option: click.Parameter, text: str | None) -> int | str | None:
-    return text if text in (None, "auto") else POSITIVE.convert(text, option, ctx)
+    return text if text in (None, "auto") else POSITIVE(text, option, ctx)
 
 
 def _check_finite(flags: dict[str, Any]) -> None:

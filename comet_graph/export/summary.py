@@ -91,7 +91,7 @@ class Study:
         summary["device_memory"] = memory
         summary["baseline"] |= self._fit(self.baseline, memory)
         summary["planned"] |= self._fit(self.planned, memory)
-        if not summary["planned"]["fits"] and self.job.total(0, 1) < memory:
+        if not summary["planned"]["fits"] and self.job.total(0, 0) < memory:
             other = smallest()
             summary["min"] = {"peak_bytes": other.planned.peak(self.batch)} | self._fit(other.planned, memory)
 

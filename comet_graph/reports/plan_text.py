@@ -148,14 +148,9 @@ def _advice(summary: Summary) -> list[str]:
     elif smallest["largest_batch"] and not smallest["fits"]:
         found.append(f"Batch {smallest['largest_batch']} fits with 'min'; accumulate gradients to make up the rest.")
     elif not smallest["fits"]:
-        share = (
-            (memory - smallest["total_bytes"] + smallest["peak_bytes"])
-            * summary["batch"]
-            / max(smallest["peak_bytes"], 1)
-        )
-        found.append(
-            f"Use a smaller sample: at batch 1, at most {min(max(share, 0.01), 0.99):.0%} of its pixels or tokens."
-        )
+        varying = smallest["peak_bytes"] + summary["beside"]["input_bytes"]
+        share = min(max((memory - smallest["total_bytes"] + varying) * summary["batch"] / varying, 0.001), 0.99)
+        found.append(f"Use a smaller sample: at batch 1, about {100 * share:.2g}% of its pixels or tokens would fit.")
     if 2 * state > memory:
         found.append(
             f"Weights, gradients and optimizer state take {state / memory:.0%} of the device. {WEIGHTS_ADVICE}"

@@ -73,7 +73,8 @@ def as_fakes(module: nn.Module, inputs: Any) -> Iterator[Any]:
 
     with leaving_no_trace(module), made_plain(module), mode, torch.enable_grad():
         for part in module.modules():
-            for table in (part._parameters, part._buffers, vars(part)):
+            tables: list[dict[str, Any]] = [part._parameters, part._buffers, vars(part)]
+            for table in tables:
                 table.update({name: fake(x) for name, x in table.items() if isinstance(x, Tensor)})
         if not module.training:
             module.train()

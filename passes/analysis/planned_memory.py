@@ -128,7 +128,7 @@ class _Work:
         sizes = {
             name: size(self.plan.values[name], batch) for name in (*self.region.arguments, *self.schedule.producers)
         }
-        most = max(
+        most: float = max(
             (sum(sizes[name] * n for name, n in moment.items()) for moment in self.moments[direction]), default=0
         )
         if self.probes and direction == "backward":

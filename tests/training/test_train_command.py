@@ -259,3 +259,16 @@ def test_a_network_that_returns_its_loss_gets_tokens_and_labels(cli):
     ids[40] = 5
     np.savez("data.npz", ids=ids, labels=ids % 5)
     assert "knows the ids 0 to 4" in cli("train", "net.onnx", "--data", "data.npz", code=1)
+
+
+def test_the_batch_and_the_budget_follow_the_device(cli):
+    words = ("train", network(), "--data", stripes_file(count=600), "--steps", 2, "--batch", "auto")
+    batches = []
+    for out, memory in (("small", "8MiB"), ("large", "1GiB")):
+        cli(*words, "--device-memory", memory, "-o", out)
+        batches.append(json.loads(Path(out, "run.json").read_text())["flags"]["batch"])
+    assert 1 < batches[0] < batches[1] == 600
+    assert f"of {batches[0]} on" in cli(*words[:4], "--steps", 3, "--batch", "auto", "-o", "small", "--resume")
+    assert "Add --device-memory" in cli(*words, "--device", "cpu", code=1)
+    assert "Leave out --memory-budget" in cli(*words, "--memory-budget", "1GiB", code=1)
+    assert "Before any activation" in cli(*words, "--device-memory", "2KiB", code=1)

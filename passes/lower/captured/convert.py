@@ -20,7 +20,7 @@ from comet_graph.ir import annotations
 from comet_graph.ir.annotations import CALL_DOMAIN, KERNEL_DOMAIN, Role
 from comet_graph.ir.plan import is_kernel, present
 from comet_graph.passes.lower.captured import boundary
-from comet_graph.passes.lower.captured.calls import example, is_dense, is_float, name_of, same, storage_of, tensors_of
+from comet_graph.passes.lower.captured.calls import example, is_dense, is_float, name_of, same, tensors_of
 from comet_graph.passes.lower.captured.effects import Effects, changes_mode
 from comet_graph.passes.lower.captured.naming import Names
 from comet_graph.passes.lower.captured.ordering import drop_unread, keep_order
@@ -45,13 +45,7 @@ def convert(
     """The lowered graph, and the batch size of its example."""
     graph, copies = fx.Graph(), {}  # type: ignore[var-annotated]
     graph.output(graph.graph_copy(module.graph, copies))
-    converter = _Converter(graph, {copies[node]: name for node, name in weights.items()}, scope, sizes)
-    parts = dict(module.named_children())
-    converter.bodies = {
-        node: parts[node.target]
-        for node in graph.find_nodes(op="get_attr")
-        if isinstance(parts.get(node.target), fx.GraphModule)
-    }
+    converter = _Converter(module, graph, {copies[node]: name for node, name in weights.items()}, scope, sizes)
     lowered = converter.run()
     batch = next((shape[0] for x in lowered.inputs if (shape := annotations.shape_at(x, 1))), 1)
     model = ir.Model(lowered, ir_version=10, producer_name="comet-graph")
@@ -60,14 +54,20 @@ def convert(
 
 
 class _Converter:
-    def __init__(self, graph: fx.Graph, weights: Mapping[fx.Node, str], scope: str, sizes: Mapping[Any, int]) -> None:
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        graph: fx.Graph,
+        weights: Mapping[fx.Node, str],
+        scope: str,
+        sizes: Mapping[Any, int],
+    ) -> None:
         self.graph, self.weights = graph, weights
         self.sizes = Sizes(graph, sizes)
         self.sizes.detach_from_activations()
         self.effects = Effects(graph)
         self.names = Names(scope)
-        self.saves = Saves()
-        self.bodies: dict[fx.Node, fx.GraphModule] = {}
+        self.saves = Saves(module, self.sizes)
         self.added = fx.Graph()  # holds the calls that the module didn't make
         self.nodes: list[ir.Node] = []
         self.inner: dict[fx.Node, ir.Value] = {}
@@ -82,7 +82,7 @@ class _Converter:
                 arguments.append(self._argument(node))
             elif node.op != "output":
                 self._call(node)
-        results = [self._result(x) for x in self.graph.output_node().args[0]]
+        results = [self._result(x) for x in self.graph.output_node().args[0]]  # type: ignore[union-attr]
         nodes = drop_unread(self.nodes, results)
         keep_order(nodes)
         weights = {self.whole[node] for node in self.weights}
@@ -115,9 +115,7 @@ class _Converter:
         use, saved = self._lowering(node), self.saves.of(node)
         if use is None:
             self.whole[node] = self._original(node)
-            self.nodes[-1].meta["saved"] = [self._saved(node, *each) for each in saved]
-            if body := next((self.bodies[x] for x in node.all_input_nodes if x in self.bodies), None):
-                self._count_as_checkpoint(self.nodes[-1], body)
+            self.saves.note(self.nodes[-1], saved, self.whole)
             return
         if use.replaces is not None:
             self.whole[use.replaces].producer().meta["ordered"] = False  # type: ignore[union-attr]
@@ -135,28 +133,6 @@ class _Converter:
         # The caller may ask for a result's gradient, so all of that must pass through it.
         if node not in effects.returned and not effects.is_written(node):
             self.inner[node] = y
-
-    def _count_as_checkpoint(self, made: ir.Node, body: fx.GraphModule) -> None:
-        """It keeps its inputs, and backward makes again all that the body saves."""
-        saves, inner = Saves(), [node for node in body.graph.nodes if node.op.startswith("call")]
-        given = {storage_of(x) for node in body.graph.find_nodes(op="placeholder") for x in tensors_of(node)}
-        for node in body.graph.find_nodes(op="placeholder"):
-            saves.of(node)
-        storages = {storage_of(x): x.untyped_storage() for node in inner for x, _ in saves.of(node)}
-        sizes = [self.sizes.at(storage.nbytes()) for key, storage in storages.items() if key not in given]
-        made.meta["saved"] = [(x, 0, 0, False) for x in made.inputs if x in self.types]
-        made.meta["workspace"] = 3 * max(sizes, default=0), sum(sizes) + 2 * max(sizes, default=0)
-
-    def _saved(self, node: fx.Node, tensor: Tensor, is_lossy: bool) -> tuple[ir.Value | None, int, int, bool]:
-        """For estimates: the value that has its memory, if any, its elements, their bits, and if it is lossy."""
-        key = storage_of(tensor)
-        owner = next(
-            (x for x in (*node.all_input_nodes, node) if key in map(storage_of, tensors_of(x)) and x in self.whole),
-            None,
-        )
-        value = self.whole[owner] if owner is not None and self.whole[owner] in self.types else None
-        count = self.sizes.at(tensor.untyped_storage().nbytes()) // tensor.element_size()
-        return value, count, 1 if tensor.dtype == torch.bool else 8 * tensor.element_size(), is_lossy
 
     def _lowering(self, node: fx.Node) -> Use | None:
         effects, result = self.effects, example(node)

@@ -78,8 +78,10 @@ def _layer(site: Site, result: Node) -> Use | None:
 
 def _projected(site: Site, given: dict[str, Any], place: int, width: int, heads: int) -> Use:
     def third(packed: Node | None) -> Helper | None:
-        sizes = () if packed is None else (width, *shape(packed)[1:])
-        return packed and Helper(torch.narrow, (packed, 0, place * width, width), example(packed), sizes, is_view=True)
+        if packed is None:
+            return None
+        sizes = (width, *shape(packed)[1:])
+        return Helper(torch.narrow, (packed, 0, place * width, width), example(packed), sizes, is_view=True)
 
     x = _with_batch_first(site, given[("query", "key", "value")[place]])
     y = Use("linear", x, third(given["in_proj_weight"]), third(given["in_proj_bias"]), transposed=0)

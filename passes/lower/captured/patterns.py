@@ -23,7 +23,7 @@ _CUBIC = (
     ("mul", _ROOT, ("add", "x", ("mul", 0.044715, ("pow", "x", 3)))),
     ("mul", ("mul", "x", _ROOT), ("add", 1, ("mul", ("mul", 0.044715, "x"), "x"))),
 )
-_GATES = {
+_GATES: dict[str, list[Pattern]] = {
     "none": [("add", 1, ("erf", inner)) for inner in (("div", "x", math.sqrt(2)), ("mul", "x", math.sqrt(0.5)))],
     "tanh": [("add", 1, ("tanh", inner)) for inner in _CUBIC],
 }
@@ -177,7 +177,7 @@ def _projection(site: Site, logits: Node) -> tuple[Node, tuple[Any, ...], int, l
         return None
     hidden, matrix, bias = (*layer.args, None)[:3]
     use = linear(hidden, matrix, bias, int(name_of(layer) == "matmul"))  # type: ignore[arg-type]
-    return use and (layer, use.inputs, use.attributes["transposed"], steps)
+    return None if use is None else (layer, use.inputs, use.attributes["transposed"], steps)
 
 
 def _is_reshaped(site: Site, logits: Any) -> bool:

@@ -49,12 +49,12 @@ class _Loss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *layer, labels, classes = ctx.saved_tensors
         is_traced = torch.is_grad_enabled()
-        hidden, weight, bias = (x if x is None else x.to(ctx.dtype) for x in layer)
+        hidden, weight, *bias = (x.to(ctx.dtype) for x in layer if x is not None)
         shares = torch.where(labels != ctx.options["ignore_index"], grad / ctx.divisor, 0)
         result = hidden.new_empty(ctx.shape, dtype=ctx.given)
         for rows in ctx.tiles:
             with torch.autocast(grad.device.type, enabled=False):
-                logits = F.linear(hidden[rows], weight, bias).requires_grad_()
+                logits = F.linear(hidden[rows], weight, *bias).requires_grad_()
                 with torch.enable_grad():
                     losses = _per_token(logits, labels[rows], classes, ctx.options)
             result[rows] = torch.autograd.grad(losses, logits, shares[rows], create_graph=is_traced)[0]

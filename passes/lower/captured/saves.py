@@ -1,19 +1,24 @@
 """What PyTorch saves for an opaque call, read off the autograd graph of its fake example."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import onnx_ir as ir
+import torch
 from torch import Tensor, fx
 
-from comet_graph.passes.lower.captured.calls import is_dense, storage_of, tensors_of
+from comet_graph.ir import annotations
+from comet_graph.passes.lower.captured.calls import example, is_dense, storage_of, tensors_of
+from comet_graph.passes.lower.captured.sizes import Sizes
 from comet_graph.runtime.storage.tolerance import Tolerance, kind_of
 
 
 class Saves:
     """Must see every call, in order."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: fx.GraphModule, sizes: Sizes) -> None:
+        self.module, self.sizes = module, sizes
         self.seen: set[Any] = set()
 
     def of(self, call: fx.Node) -> list[tuple[Tensor, bool]]:
@@ -30,9 +35,38 @@ class Saves:
             by_storage[storage_of(tensor)] = tensor, is_lossy and by_storage.get(storage_of(tensor), (0, True))[1]
         return list(by_storage.values())
 
+    def note(self, node: ir.Node, saved: list[tuple[Tensor, bool]], values: Mapping[fx.Node, ir.Value]) -> None:
+        """Sets an opaque node's `meta["saved"]` and `meta["workspace"]`, which only estimates read."""
+        call: fx.Node = node.meta["fx"]
+        sized = [x for x in (*call.all_input_nodes, call) if annotations.sizes(values[x]) is not None]
+        owners = {storage_of(example(x)): values[x] for x in reversed(sized)}
+        node.meta["saved"] = [
+            (owners.get(storage_of(x)), self._bytes(x) // x.element_size(), _bits(x), is_lossy) for x, is_lossy in saved
+        ]
+        parts = (getattr(self.module, str(x.target), None) for x in call.all_input_nodes if x.op == "get_attr")
+        if body := next((part for part in parts if isinstance(part, fx.GraphModule)), None):
+            # A checkpoint keeps its inputs, and backward makes again all that its body saves.
+            sizes = self._saved_inside(body.graph)
+            node.meta["saved"] = [(values[x], 0, 0, False) for x in sized if x is not call]
+            node.meta["workspace"] = 3 * max(sizes, default=0), sum(sizes) + 2 * max(sizes, default=0)
+
+    def _saved_inside(self, body: fx.Graph) -> list[int]:
+        inner, arguments = Saves(self.module, self.sizes), body.find_nodes(op="placeholder")
+        for node in arguments:
+            inner.of(node)
+        sizes = {storage_of(x): self._bytes(x) for node in body.nodes for x, _ in inner.of(node)}
+        return [sizes[key] for key in sizes.keys() - {storage_of(x) for node in arguments for x in tensors_of(node)}]
+
+    def _bytes(self, tensor: Tensor) -> int:
+        return self.sizes.at(tensor.untyped_storage().nbytes())
+
+
+def _bits(tensor: Tensor) -> int:
+    return 1 if tensor.dtype == torch.bool else 8 * tensor.element_size()  # masks are packed
+
 
 def _saved_by(node: Any) -> Iterator[tuple[Tensor, bool]]:
-    for field, tolerance in kind_of(type(node)).fields:
+    for field, tolerance in kind_of(node.__class__).fields:
         with contextlib.suppress(RuntimeError):  # changed in place since
             saved = getattr(node, "saved_tensors" if field == "tensors" else f"_saved_{field}", None)
             for index, tensor in enumerate(saved if isinstance(saved, tuple) else (saved,)):

@@ -25,7 +25,7 @@ class Sizes:
             for axis, size in places:
                 if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and size.node.hint is not None:
                     self.origins.setdefault(size.node.expr, (node, axis))
-                    self.values[size.node.expr] = given.get(size.node.expr, size.node.hint)
+                    self.values[size.node.expr] = given.get(size.node.expr, int(size.node.hint))
         self._made: dict[Any, Any] = {}
 
     def at(self, size: Size) -> int:
