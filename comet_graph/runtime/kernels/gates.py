@@ -45,9 +45,8 @@ class Gate(Pointwise):
         return self.masks.gather(part, lambda bits, _, wanted: unpacked(bits, wanted, codec.unpack_mask))
 
     def gated(self, part: Part, tensor: Tensor, scale: float = 1.0) -> Tensor:
-        if part in self.masks.items:
-            return codec.apply_mask(self.masks.items[part], tensor, scale=scale)
-        return (tensor * scale).masked_fill_(self.mask(part).logical_not_(), 0)
+        bits = self.masks.items.get(part) or codec.pack_mask(self.mask(part))
+        return codec.apply_mask(bits, tensor, scale=scale)
 
     def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
         return (self.gated(part, grad),)
@@ -76,7 +75,7 @@ class SignedRelu(Pointwise):
 
     def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
         # Dither can take a small output below zero, so the test is "not zero".
-        return (torch.ops.aten.hardshrink_backward(grad, output, 0.0),)
+        return (torch.ops.aten.hardshrink_backward.default(grad, output, 0.0),)
 
 
 @named("leaky_relu")

@@ -201,14 +201,17 @@ class Backward:
             self.probe.see(seen, closely=action.is_probed)
             if call in self.corrections and part == run.tiling.parts[step.output][0]:
                 self.probe.see_correction(call, read[0], self.corrections[call])
-        is_fresh = is_norm or name in run.script.layer_outputs
+        is_fresh, is_whole = is_norm or name in run.script.layer_outputs, len(run.tiling.tiles) == 1
         for position, target, wanted, shape in targets:
             if position < len(results) and (result := results[position]) is not None:
                 # A weight's sum over tiles is wide already, so a cast would only cost a launch.
-                is_summed = target in run.shared and len(run.tiling.tiles) > 1
-                if result.shape != shape or not (is_summed or result.dtype is call.dtypes[position]):
+                is_weight = target in run.shared
+                if result.shape != shape or not (result.dtype is call.dtypes[position] or (is_weight and not is_whole)):
                     result = call.fitted(position, wanted, result)
-                self._accumulate(target, wanted, result, is_fresh)
+                if is_weight and is_whole:
+                    self._add(self.shared_grads, target, result, is_fresh)
+                else:
+                    self._accumulate(target, wanted, result, is_fresh)
 
     def _through_norm(self, call: StepRunner, part: Part, grad: Tensor, inputs: Sequence[Tensor]) -> Gradients:
         norm, run, only_sums = call.kernel, self.run, self.only_sums

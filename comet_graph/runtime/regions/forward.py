@@ -66,7 +66,7 @@ class Run:
         return tuple([collector.results[name] for name in region.outputs])
 
     def release_weights(self) -> None:
-        for call in self.calls:
+        for call in self.calls if len(self.tiling.tiles) > 1 else ():
             call.ready.clear()
 
     def _begin(self, whole: Mapping[Any, Tensor]) -> None:

@@ -122,8 +122,12 @@ class FusedGradient:
         for place, sums in self.sums.items():
             grads = self.norm.correct_from(place, sums)
             totals = grads if totals is None else [total.add_(grad) for total, grad in zip(totals, grads, strict=True)]
-        wanted = [position for position in (1, 2) if totals and any(self.norm.needs[position : position + 1])]
-        return [(position, self.call.fitted(position, WHOLE, totals[position - 1])) for position in wanted]
+        found = []
+        for position, grad, need in zip((1, 2), totals or (), self.norm.needs[1:], strict=False):
+            if need:
+                is_fit = grad.dtype is self.call.dtypes[position] and len(self.norm.shapes[position]) == 1
+                found.append((position, grad if is_fit else self.call.fitted(position, WHOLE, grad)))
+        return found
 
     def input_gradient(self, part: Part, gated: Tensor, out: Tensor) -> Tensor:
         """Needs complete tables."""
