@@ -37,7 +37,7 @@ class Moments(NamedTuple):
 
 class NormSettings(NamedTuple):
     eps: float
-    count: int  # values per channel
+    samples: int  # values per channel
     momentum: float = 0.0  # of the running statistics
     step: float = 1.0  # of the grid, in units
     relative: bool = True  # a unit is the standard deviation; otherwise it is that, but at most 1
@@ -46,6 +46,6 @@ class NormSettings(NamedTuple):
     def numbers(self) -> tuple[float, ...]:
         """What kernels take: eps, momentum, Bessel's factor, step, the largest unit, and how far an origin may lie."""
         # No value lies more than sqrt(count) deviations out, so a crossing beyond that can be moved in.
-        reach = min(self.count**0.5 + 1, FARTHEST_THRESHOLD) if self.split else 0.0
-        bessel = self.count / max(self.count - 1, 1)
+        reach = min(self.samples**0.5 + 1, FARTHEST_THRESHOLD) if self.split else 0.0
+        bessel = self.samples / max(self.samples - 1, 1)
         return self.eps, self.momentum, bessel, self.step, float("inf") if self.relative else 1.0, reach

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
+import torch
 from torch import Tensor, fx
 
 from comet_graph.ir.plan import Plan, Unit
@@ -27,13 +28,16 @@ class Program:
         self.edges = plan.edges
         self.arguments: Sequence[str] = graph.meta["arguments"]
         self.results = _names(graph.outputs)
-        self.lines = [_line(unit, module) for unit in plan.units]
+        self.counters = [name for unit in plan.units if _counts(unit) for name in _names(unit.nodes[0].inputs)]
+        self.lines = [_line(unit, module) for unit in plan.units if not _counts(unit)]
         last_use = {name: line for line in self.lines for name in (*line.inputs, *line.outputs)}
         for name in last_use.keys() - set(self.results):
             last_use[name].dead.append(name)
 
     def run(self, tape: Tape, arguments: Sequence[Any]) -> tuple[Any, ...]:
         values = dict(zip(self.arguments, arguments, strict=True))
+        if self.counters:
+            torch._foreach_add_([values[name] for name in self.counters], 1)
         for region, function, inputs, outputs, dead in self.lines:
             if region is not None:
                 result = tape.run(region, *[values[name] for name in inputs])
@@ -53,6 +57,16 @@ class Program:
 def _may_have_saved_much(result: Any) -> bool:
     """True of a large result, and of a loss. What the other calls save is collected later."""
     return isinstance(result, Tensor) and result.requires_grad and not 4 < 4 * result.numel() < LEAST_BYTES
+
+
+def _counts(unit: Unit) -> bool:
+    """Whether it adds 1 to a number that the graph doesn't read, as a BatchNorm does. One launch serves all those."""
+    call = unit.nodes[0].meta.get("fx") if unit.region is None else None
+    if call is None or call.target != "add_" or call.kwargs or call.users or call.args[1:] != (1,):
+        return False
+    counter = call.args[0]
+    is_alone = counter.op == "placeholder" and len(counter.users) == 1
+    return is_alone and str(unit.nodes[0].inputs[0].name).endswith("num_batches_tracked")  # type: ignore[union-attr]
 
 
 def _line(unit: Unit, module: fx.GraphModule) -> _Line:

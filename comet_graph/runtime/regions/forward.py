@@ -207,7 +207,7 @@ class _Slices:
     def __init__(self, arguments: Mapping[str, Tensor], tiling: Tiling) -> None:
         self.arguments = arguments
         self.sliced = tiling.region.inputs if len(tiling.tiles) > 1 else ()
-        self.alive: dict[str | None, Any] = {None: None, **arguments}
+        self.alive: dict[Any, Any] = {None: None, **arguments}
         self.read: Callable[[str | None, Part], Tensor] = self.alive.get  # type: ignore[assignment]
 
     def begin(self, tile: Tile) -> None:
@@ -243,7 +243,7 @@ class _Streams:
     def extend(self, name: str, part: Part, value: Tensor) -> None:
         if name in self.alive and part.axis is not None:
             held, earlier = self.alive[name]
-            part, value = part._replace(span=(held.span[0], part.span[1])), joined([earlier, value], part.axis)
+            value, part = joined([earlier, value], part.axis), part._replace(span=(held.span[0], part.span[1]))
         self.alive[name] = part, value
 
     def drop(self, finished: Sequence[tuple[str, int | None]]) -> None:

@@ -89,7 +89,9 @@ class SavedValues:
                 manager.mask_bytes[value.name] = manager.mask_bytes.get(value.name, 0) + value.code.nbytes
         alive = {key: entry for key, entry in self.exact.items() if not entry[0].expired() and key not in self.counted}
         for x in others() if alive else ():
-            if _is_activation(x) and alive.pop(address(x), None) and not alive:
+            if _is_activation(x):
+                alive.pop(address(x), None)
+            if not alive:
                 break
         for _, name, size in alive.values():
             manager.kept_bytes[name] = manager.kept_bytes.get(name, 0) + size
