@@ -12,7 +12,7 @@ Span = tuple[int, int]  # a half-open range
 T = TypeVar("T")
 
 # Per device type: the fewest bytes that still run at full speed, and how many tiles the network's largest value gets.
-_SLICING = {"cpu": (6 * 2**20, 16)}
+_SLICING = {"cpu": (4 * 2**20, 16)}
 _ACCELERATOR_SLICING = (32 * 2**20, 8)
 _WEIGHT_MULTIPLE = 4  # each tile reads the weights and adds to their gradient, so it must outweigh them
 _ONLY_READ = 16  # a frozen weight costs a tile this many times less
@@ -36,7 +36,7 @@ def most_fineness(largest_bytes: int, device: str) -> float:
     """How many times smaller than usual tiles are worth making. Beside a large value they soon stop counting."""
     least_bytes, most_tiles = _SLICING.get(device, _ACCELERATOR_SLICING)
     usual = largest_bytes / most_tiles
-    return round(max(usual, least_bytes) / max(usual / 2, least_bytes / 4), 1)
+    return round(max(usual, least_bytes) / max(usual / 2, least_bytes / 3), 1)
 
 
 def weight_traffic(weights: Iterable[tuple[int, bool]]) -> int:
