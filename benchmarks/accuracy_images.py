@@ -49,10 +49,11 @@ def read_pictures(folder: Path) -> Split:
     return Split(torch.from_numpy(pixels).movedim(-1, 1), torch.tensor(labels))
 
 
-def cifar(folder: Path, prepare: Prepare, seed: int) -> dict[str, float]:
-    def scaled(pixels: Tensor) -> Tensor:
-        return pixels / 64 - 2
+def scaled(pixels: Tensor) -> Tensor:
+    return pixels / 64 - 2
 
+
+def cifar(folder: Path, prepare: Prepare, seed: int) -> dict[str, float]:
     train, test = read_pictures(folder / "train"), read_pictures(folder / "test")
     net = prepare(resnet8(), scaled(train.images[:CIFAR_BATCH]))
     optimizer = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9, weight_decay=5e-4)

@@ -16,6 +16,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import accuracy_images
 import accuracy_text
@@ -25,13 +26,17 @@ from scipy import stats
 from torch import nn
 
 import comet_graph
+from comet_graph.runtime.bounds import allocation
+from comet_graph.runtime.bounds.state import LOOSEST, LOOSEST_BELOW
 
 # The options for `wrap`. `lossless` differs from plain only in rounding, so it shows what chance alone does.
+# `tenfold` magnifies what the noise does, until it stands out from chance. Its bounds may pass their usual limits.
 VARIANTS: dict[str, dict[str, Any] | None] = {
     "plain": None,
     "default": {},
     "min": {"memory_budget": "min"},
     "lossless": {"policy": "lossless"},
+    "tenfold": {"noise_share": 0.3},
 }
 MEASURES = {"cifar": "accuracy, %", "resnet18": "accuracy, %", "unet": "Dice, %", "lora": "perplexity"}
 Run = dict[str, Any]
@@ -54,7 +59,9 @@ def run(task: str, variant: str, seed: int, arguments: argparse.Namespace) -> Ru
 
     torch.manual_seed(seed)
     begun = time.process_time()
-    found = {key: round(value, 4) for key, value in train(prepare, seed).items()}
+    factor = 4 if variant == "tenfold" else 1
+    with mock.patch.multiple(allocation, LOOSEST=factor * LOOSEST, LOOSEST_BELOW=factor * LOOSEST_BELOW):
+        found = {key: round(value, 4) for key, value in train(prepare, seed).items()}
     ratio = comet_graph.report(wrapped[0]).ratio if wrapped else None
     return found | {"ratio": ratio and round(ratio, 1), "seconds": round(time.process_time() - begun)}
 
