@@ -4,6 +4,7 @@ docs/codec.md describes the rounding and the byte format.
 """
 
 from comet_graph.codec.activations import activate, activation_gradient
+from comet_graph.codec.depthwise import depthwise_gradient
 from comet_graph.codec.exact import apply_mask, pack_mask, pack_offsets, unpack_mask, unpack_offsets
 from comet_graph.codec.grid import Grid, Symbols
 from comet_graph.codec.lossy import compress, decode, decompress, encode, rms_step, statistics
@@ -39,6 +40,7 @@ __all__ = [
     "compress",
     "decode",
     "decompress",
+    "depthwise_gradient",
     "encode",
     "fuses",
     "measured_table",

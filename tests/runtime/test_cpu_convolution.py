@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from comet_graph import codec
 from comet_graph.runtime.kernels import cpu_convolution
 from comet_graph.runtime.kernels.base import channels_last
 
@@ -75,3 +76,21 @@ def test_a_tiny_convolution_in_any_mixture_of_layouts():
         expected = wanted, *torch.autograd.grad(wanted, wide, grad.double())
         found = cpu_convolution.convolve(x, weight, None, geometry), *found
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4, check_dtype=False)
+
+
+def test_depthwise_weight_gradients(monkeypatch):
+    calls, real = [], codec.depthwise_gradient
+    monkeypatch.setattr(codec, "depthwise_gradient", lambda *arguments: calls.append(real(*arguments)) or calls[-1])
+    draw = random.Random(0)
+    for _ in range(60):
+        channels, size = draw.choice([8, 12, 40]), (draw.randint(1, 5), draw.choice([4, 7]))
+        stride, padding = (draw.randint(1, 3), draw.randint(1, 2)), tuple(draw.randrange(k) for k in size)
+        geometry = cpu_convolution.Geometry(stride, padding, (1, 1), False, (0, 0), channels)
+        x = torch.randn(draw.randint(1, 3), draw.randint(5, 9), draw.randint(7, 12), channels).movedim(-1, 1)
+        inputs = x, torch.randn(channels, 1, *size), torch.randn(channels)
+        wide = [each.double().requires_grad_() for each in inputs]
+        y = torch.convolution(*wide, *geometry)
+        grad = torch.randn_like(y)
+        found = cpu_convolution.gradients(grad.float(), *inputs[:2], geometry, [True] * 3)
+        torch.testing.assert_close(found, torch.autograd.grad(y, wide, grad), atol=1e-4, rtol=1e-4, check_dtype=False)
+    assert sum(dw is not None for dw in calls) >= 30

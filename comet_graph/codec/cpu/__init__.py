@@ -1,6 +1,7 @@
 """The CPU back end: kernels in portable LLVM vector IR, which Numba compiles on first use and caches."""
 
 from comet_graph.codec.cpu.activations import activate, activation_gradient
+from comet_graph.codec.cpu.depthwise import depthwise_gradient
 from comet_graph.codec.cpu.launch import (
     apply_mask,
     decode,
@@ -28,6 +29,7 @@ __all__ = [
     "activation_gradient",
     "apply_mask",
     "decode",
+    "depthwise_gradient",
     "encode",
     "measured_table",
     "moments",

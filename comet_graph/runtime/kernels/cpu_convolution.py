@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from comet_graph import codec
+
 HAS_WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _HAS_AVX2_ONLY = torch.backends.cpu.get_cpu_capability() == "AVX2"
 _SMALL_SECTION = 20480  # channels × depth × height; the threshold is PyTorch's
 _LARGE_IMAGE, _MANY_CHANNELS = 2**17, 32  # elements and channels, from which transposing a tile pays
 _BLOCK = 16  # channels in oneDNN's widest vectors
+_WIDE_WINDOWS = range(4, 14)  # oneDNN is fast on narrower ones, and the sums of wider ones outgrow the registers
 _TINY = 40960  # elements of the unfolded input, and of the weight
 _unfolded_backward = torch.ops.aten._slow_conv2d_backward.output_mask
 _backward = torch.ops.aten.convolution_backward.default
@@ -63,12 +66,20 @@ def gradients(
     elif wanted[1] and _HAS_AVX2_ONLY and _is_lone_volume(x, geometry):  # its weight's gradient would be unfolded
         dx = _backward(grad, x, weight, None, *geometry, [True, False, False])[0] if wanted[0] else None
         dw = _gradients_by_planes(grad, x, weight, geometry, [False, True])[1]
-    elif wanted[1] and _prefers_channels_first(x, weight, geometry):
-        dw = _channels_first_weight_gradient(grad, x, weight, geometry)
+    elif wanted[1] and (dw := _faster_weight_gradient(grad, x, weight, geometry)) is not None:
         dx = _backward(grad, x, weight, None, *geometry, [True, False, False])[0] if wanted[0] else None
     else:
         return _backward(grad, x, weight, grad.shape[1:2] if wanted[2] else None, *geometry, wanted)
     return dx, dw, grad.movedim(1, -1).flatten(0, -2).sum(0) if wanted[2] else None
+
+
+def _faster_weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor | None:
+    if _prefers_channels_first(x, weight, geometry):
+        return _channels_first_weight_gradient(grad, x, weight, geometry)
+    is_depthwise = geometry.groups > 1 and weight.shape[:2] == (geometry.groups, 1) and not geometry.transposed
+    if is_depthwise and x.is_cpu and geometry.dilation == (1, 1) and weight.shape[3] in _WIDE_WINDOWS:
+        return codec.depthwise_gradient(grad, x, weight.shape[2:], geometry.stride, geometry.padding)
+    return None
 
 
 def _is_tiny(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
