@@ -95,7 +95,8 @@ class _Converter:
 
     def _argument(self, node: fx.Node) -> ir.Value:
         label = str(node.target).removeprefix("L_").strip("_")
-        name = self.names.unique(self.weights[node]) if node in self.weights else self.names.of(node, label)
+        is_activation = node not in self.weights and any(x.requires_grad for x in tensors_of(node))
+        name = self.names.of(node, label) if is_activation else self.names.unique(self.weights.get(node, label))
         self.whole[node] = value = self._value(name, self._type(example(node)))
         if node not in self.weights and tensors_of(node):
             self.from_data.add(node)
