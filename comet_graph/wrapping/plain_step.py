@@ -10,12 +10,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.graph import _engine_run_backward
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from comet_graph.passes.analysis.timeline import Allocation, Timeline
-from comet_graph.wrapping.shapes import as_fakes, autocasting
+from comet_graph.passes.analysis.unfolding import is_unfolded, unfolded_elements
+from comet_graph.wrapping.shapes import as_fakes, autocasting, on_shapes_alone
 
 _aten = torch.ops.aten
 _LSTM_SAVES = 15  # times its output
@@ -87,8 +89,11 @@ class _Recorder(TorchDispatchMode):
 def _convolution_workspace(inputs: list[Tensor], outputs: list[Tensor], turn: int | None) -> int:
     """A CPU works on reordered copies. A lone volume with a small cross-section is unfolded instead."""
     y, x, weight = (outputs[0], *inputs[:2]) if turn is None else inputs[:3]
-    if x.dim() == 5 and len(x) == 1 and math.prod(x.shape[:4]) <= _SMALL_SECTION and weight.shape[1] == x.shape[1]:
-        return y.nbytes // y.shape[1] * math.prod(weight.shape[1:])
+    is_lone = (
+        x.dim() == 5 and len(x) == 1 and math.prod(x.shape[:4]) <= _SMALL_SECTION and weight.shape[1] == x.shape[1]
+    )
+    if is_lone or is_unfolded(y.dtype):
+        return unfolded_elements(y.shape, weight.shape) * y.element_size()
     sizes = [x.nbytes, y.nbytes, weight.nbytes]
     return sum(sorted(sizes)[1:] if turn is None else [*sizes, weight.nbytes])
 
@@ -119,7 +124,8 @@ def plain_timeline(
 ) -> Timeline:
     """`call` is the arguments and keywords. With `other_batches`, a second run tells how sizes follow the batch."""
     record = functools.partial(_record, module, on_cpu=device == "cpu", precision=precision, has_masks=has_masks)
-    found = record(call)
+    with on_shapes_alone(module):
+        found = record(call)
     slopes = [block.bytes / batch for block in found.blocks]
     if other_batches and (doubled := _doubled(record, call, batch)) and doubled.steps == found.steps:
         slopes = [(b.bytes - a.bytes) / batch for a, b in zip(found.blocks, doubled.blocks, strict=False)]
@@ -160,15 +166,16 @@ def _record(module: nn.Module, call: Any, on_cpu: bool, precision: str, has_mask
             weight.grad = torch.empty_like(weight) if weight.requires_grad else None
         hooks = list(recorder.follow(module))
         try:
-            with recorder:
-                with autocasting(precision), _AsReallyRun(on_cpu, has_masks):
+            with recorder, _AsReallyRun(on_cpu, has_masks):
+                with autocasting(precision):
                     ends = [y for y in _tensors(module(*args, **kwargs)) if y.requires_grad]
                 ends = [y for y in ends if not y.dim()] or ends  # a loss, if it returns one
                 recorder.turn = len(recorder.steps)
                 loss = sum(y.mean() for y in ends)
                 del ends
-                if isinstance(loss, Tensor):
-                    loss.backward()
+                if isinstance(loss, Tensor):  # `backward()` would leave the mode, which a checkpoint's replay needs
+                    options = {"allow_unreachable": True, "accumulate_grad": True}
+                    _engine_run_backward((loss,), (torch.ones_like(loss),), False, False, (), **options)
         finally:
             for hook in hooks:
                 hook.remove()

@@ -38,13 +38,20 @@ def capture_from_shapes(
 ) -> list[Callable[[Settings], Plan]]:
     """What plans each graph of a training call, in order. The tensors may be anywhere, the meta device included."""
     listener = _Capturing(module)
+    with (
+        on_shapes_alone(module),
+        as_fakes(module, (args, kwargs)) as (args, kwargs),
+        capture.capturing(listener, floats_vary=False),
+        autocasting(precision),
+    ):
+        capture.new_entry()(module, type(module).__call__, outputs, args, kwargs)
+    return listener.graphs
+
+
+@contextlib.contextmanager
+def on_shapes_alone(module: nn.Module) -> Iterator[None]:
     try:
-        with (
-            as_fakes(module, (args, kwargs)) as (args, kwargs),
-            capture.capturing(listener, floats_vary=False),
-            autocasting(precision),
-        ):
-            capture.new_entry()(module, type(module).__call__, outputs, args, kwargs)
+        yield
     except CometError:
         raise
     except Exception as error:
@@ -52,7 +59,6 @@ def capture_from_shapes(
             f"{type(module).__name__} can't be run on shapes alone ({root_cause(error)}). If its code depends on the "
             "contents of tensors, estimate the submodules around that part."
         ) from error
-    return listener.graphs
 
 
 def autocasting(precision: str) -> contextlib.AbstractContextManager[Any]:

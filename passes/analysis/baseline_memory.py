@@ -7,6 +7,7 @@ import onnx_ir as ir
 from comet_graph.ir import annotations
 from comet_graph.ir.plan import Plan, Unit, elements, is_kernel, kernel_of, present, size, step_of
 from comet_graph.passes.analysis.lifetimes import Lifetimes, cast_weight_bytes
+from comet_graph.passes.analysis.unfolding import unfolded_bytes
 
 
 def baseline_lifetimes(plan: Plan) -> Lifetimes:
@@ -38,6 +39,8 @@ def _add_kernel(lifetimes: Lifetimes, index: int, node: ir.Node) -> None:
     if mask_bytes := kernel_of(node).plain_mask_bytes(plan.settings.device):
         lifetimes.allocate(name, "mask", lambda batch: mask_bytes * elements(output, batch), index)
         lifetimes.read(name, "mask", lifetimes.backward(index))
+    if unfolded_bytes(node, plan, 1):
+        return lifetimes.workspace(index, partial(unfolded_bytes, node, plan), partial(unfolded_bytes, node, plan))
     # On a CPU, a convolution on plain tensors works on reordered copies.
     copies = [*present(node.inputs[:2]), output] if on_cpu and node.op_type.startswith("conv") else []
     lifetimes.workspace(index, partial(_total, copies[1:]), partial(_total, copies + lifetimes.trained_weights(node)))

@@ -12,11 +12,13 @@ from comet_graph.ir.plan import Plan, elements, size
 from comet_graph.passes.analysis.lifetimes import Lifetimes, cast_weight_bytes
 from comet_graph.passes.analysis.planned_tiles import planned_tiles
 from comet_graph.passes.analysis.timeline import Sizer
+from comet_graph.passes.analysis.unfolding import unfolded_bytes
 from comet_graph.passes.analysis.working_set import backward_moments, forward_moments
 from comet_graph.runtime.regions.schedule import Schedule
 from comet_graph.runtime.spec import Edge
 
 _SCORES_ALIVE = {"forward": 3, "backward": 4}
+_IN_BOTH_TYPES = 1.5  # under autocast, a tile of logits exists narrow and wide
 _PROBE_TILES = 3.0  # of a region's largest value, in the few steps that probe, which a budget has to cover too
 
 
@@ -36,7 +38,11 @@ def planned_lifetimes(plan: Plan) -> Lifetimes:
         for name in sorted(_stored_behind(schedule, behind)):
             saving.setdefault(name, []).append(index)
         _add_masks(lifetimes, index, schedule)
-        work = _Work(plan, schedule, sum(cast_weight_bytes(node, plan) for node in unit.nodes))
+        work = _Work(plan, schedule, unit.nodes)
+        if region.steps[0].kernel == "linear_cross_entropy":  # it finds its weights' gradients in forward
+            work.early = _total(work.trained, 1)
+            lifetimes.allocate(unit.name, "gradient", partial(_total, work.trained), index, "early")
+            lifetimes.read(unit.name, "gradient", lifetimes.backward(index), "early")
         lifetimes.workspace(index, work.forward, work.backward if any(needs) else None)
     for name, units in saving.items():
         _add_saved(lifetimes, name, units, edges)
@@ -93,10 +99,13 @@ def _packed(value: ir.Value, bits: float, batch: int) -> float:
 class _Work:
     """A region's slices and weight gradients, less the whole tensors that it writes over others."""
 
-    def __init__(self, plan: Plan, schedule: Schedule, cast_bytes: int) -> None:
-        self.plan, self.schedule, self.cast_bytes = plan, schedule, cast_bytes
+    def __init__(self, plan: Plan, schedule: Schedule, nodes: Sequence[ir.Node]) -> None:
+        self.plan, self.schedule = plan, schedule
+        self.cast_bytes = sum(cast_weight_bytes(node, plan) for node in nodes)
+        self.unfolding = [node for node in nodes if unfolded_bytes(node, plan, 1)]
         self.region, self.flows = region, flows = schedule.region, schedule.flows
         self.device = plan.settings.device
+        self.early = 0  # bytes of its workspace that last from forward to backward, and are counted apart
         self.probes = isinstance(plan.settings.memory_budget, int) and plan.settings.policy != "lossless"
         self.moments = {"forward": list(forward_moments(schedule)), "backward": list(backward_moments(schedule))}
         self.shared = _values(plan, region.shared)
@@ -109,11 +118,11 @@ class _Work:
 
     def forward(self, batch: int) -> float:
         weights = 2 * _total(self.copied, batch) + self.cast_bytes
-        return self._slices(batch, "forward", self.reused) + weights + self._own(batch)
+        return self._slices(batch, "forward", self.reused) + weights + self._own(batch) - self.early
 
     def backward(self, batch: int) -> float:
         weights = max(_total(self.trained, batch), self._own(batch)) + 2 * _total(self.copied, batch) + self.cast_bytes
-        return self._slices(batch, "backward", self.reused_gradients) + weights
+        return self._slices(batch, "backward", self.reused_gradients) + weights - self.early
 
     def _own(self, batch: int) -> int:
         """What a kernel that tiles by itself needs."""
@@ -121,7 +130,8 @@ class _Work:
         if not step.prototype.indivisible:
             return 0
         shapes = [annotations.shape_at(self.plan.values[name], batch) or () if name else () for name in step.inputs]
-        return step.prototype.workspace_bytes(shapes, [name in self.flows for name in step.inputs], self.device)
+        own = step.prototype.workspace_bytes(shapes, [name in self.flows for name in step.inputs], self.device)
+        return round(own * (_IN_BOTH_TYPES if self.cast_bytes else 1))
 
     def _slices(self, batch: int, direction: str, reused: list[ir.Value]) -> float:
         count = planned_tiles(self.plan, self.region, batch).count
@@ -134,6 +144,7 @@ class _Work:
         if self.probes and direction == "backward":
             most += _PROBE_TILES * self.region.growth * sizes[self.region.inputs[0]]
         most += self._scores(batch) * _SCORES_ALIVE[direction]
+        most += max((unfolded_bytes(node, self.plan, batch) for node in self.unfolding), default=0)
         if count > 1:
             return most / count - _total(reused, batch)
         # Uncut, its tiles are its results, which are counted already.

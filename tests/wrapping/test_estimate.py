@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import comet_graph
 from comet_graph import CometError, estimate
@@ -112,6 +113,20 @@ def test_the_graphs_of_one_call_add_up():
     parts, x = (convolutions()[:9], convolutions()[3:]), torch.empty(4, 3, 32, 32)
     whole, broken = (estimate(kind(*parts), x).to_dict()["planned"] for kind in (nn.Sequential, Broken))
     assert broken["held_bytes"] >= whole["held_bytes"] and broken["peak_bytes"] < 2 * whole["peak_bytes"]
+
+
+def test_a_checkpoint_of_the_users_counts_with_its_replay():
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            for block in self:
+                x = checkpoint(block, x, use_reentrant=False)
+            return x
+
+    module = Checkpointed(*(nn.Sequential(nn.Linear(32, 512), nn.GELU(), nn.Linear(512, 32)) for _ in range(3)))
+    x = torch.randn(2048, 32)
+    found = estimate(module, x, "1GiB", device="cpu").to_dict()
+    for side, net in (("baseline", module), ("planned", comet_graph.wrap(module))):
+        assert 0.95 <= found[side]["total_bytes"] / measured_total(net, x, "float32", 1) <= 1.5, side
 
 
 def test_device_memory_holds_for_a_larger_call():
