@@ -37,6 +37,7 @@ class Study:
     job: Job
     weights: list[dict[str, Any]]
     fixed_batch: str | None = None  # why it works at no other
+    uncaptured_bytes: int = 0  # saved by a module's code outside its graphs
 
     @classmethod
     def of_file(cls, prepared: ir.Model, plan: Plan, optimizer: str = "sgd") -> "Study":
@@ -51,7 +52,19 @@ class Study:
 
     @cached_property
     def planned(self) -> Timeline:
-        return joined([each.timeline for each in self.lifetimes]) if self.plans else self.baseline
+        return joined(self._parts) if self.plans else self.baseline
+
+    @cached_property
+    def _parts(self) -> list[Timeline]:
+        """Code that isn't captured is taken to come last, and to need as much beyond what it saves as plain's step."""
+        plain, name = self.baseline, "(uncaptured)"
+        beyond = plain.peak(self.batch) - plain.held(self.batch)
+        allocations = [
+            Allocation(name, "activation", lambda batch: self.uncaptured_bytes * batch / self.batch, 0, 1),
+            Allocation(name, "workspace", lambda batch: beyond * batch / self.batch, 1, 1),
+        ]
+        outside = [Timeline([f"forward {name}", f"backward {name}"], allocations)] * bool(self.uncaptured_bytes)
+        return [each.timeline for each in self.lifetimes] + outside
 
     def largest_batch(self, side: Timeline, memory: int) -> int:
         if self.fixed_batch:
@@ -61,10 +74,10 @@ class Study:
     @collector_paused()
     def summary(self) -> dict[str, Any]:
         """Every byte count is an estimate for `batch` samples."""
-        places = placements([each.timeline for each in self.lifetimes])
+        places = placements(self._parts)
         edges = [
             row | {"lifetime": list(map(place, row["lifetime"]))}
-            for lifetimes, place in zip(self.lifetimes, places, strict=True)
+            for lifetimes, place in zip(self.lifetimes, places, strict=False)
             for row in _edges(lifetimes.plan, lifetimes)
         ]
         return {

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_map_only
 
 from comet_graph.errors import CometError, root_cause
@@ -19,15 +20,25 @@ from comet_graph.wrapping.planner import Scopes, planning
 from comet_graph.wrapping.stand_in import made_plain
 
 
-class _Capturing:
+class Captured:
+    """What plans each graph of one call, in order, and what the code between them saves."""
+
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.scopes = Scopes()
         self.graphs: list[Callable[[Settings], Plan]] = []
+        self.saved_outside: dict[int, torch.UntypedStorage] = {}
 
     def run_graph(self, graph: capture.Graph, arguments: Sequence[Any]) -> Any:
         self.graphs.append(planning(graph, self.module, self.scopes.of(graph, self.module, arguments), arguments))
-        return graph.module(*arguments)
+        with saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing):
+            return graph.module(*arguments)
+
+    def save_outside(self, tensor: Tensor) -> None:
+        if tensor.layout is torch.strided and not isinstance(
+            tensor if tensor._base is None else tensor._base, nn.Parameter
+        ):
+            self.saved_outside[tensor.untyped_storage()._cdata] = tensor.untyped_storage()
 
     def note_uncaptured(self, reason: str) -> None:
         pass
@@ -35,17 +46,18 @@ class _Capturing:
 
 def capture_from_shapes(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: Keys | None, precision: str
-) -> list[Callable[[Settings], Plan]]:
-    """What plans each graph of a training call, in order. The tensors may be anywhere, the meta device included."""
-    listener = _Capturing(module)
+) -> Captured:
+    """A training call. The tensors may be anywhere, the meta device included."""
+    listener = Captured(module)
     with (
         on_shapes_alone(module),
         as_fakes(module, (args, kwargs)) as (args, kwargs),
         capture.capturing(listener, floats_vary=False),
         autocasting(precision),
+        saved_tensors_hooks(listener.save_outside, lambda nothing: nothing),
     ):
         capture.new_entry()(module, type(module).__call__, outputs, args, kwargs)
-    return listener.graphs
+    return listener
 
 
 @contextlib.contextmanager

@@ -42,7 +42,8 @@ class ModuleStudies:
             )
         self.call, self.batch, self.other_batches = call, batch_of(call), other_batches
         self.job: Job = job_of(module, call, optimizer, self.settings.device)
-        self.graphs = capture_from_shapes(module, *call, outputs, self.settings.precision)
+        captured = capture_from_shapes(module, *call, outputs, self.settings.precision)
+        self.graphs, self.uncaptured = captured.graphs, sum(x.nbytes() for x in captured.saved_outside.values())
         self.baseline: Any = None
 
     def study(self, settings: Settings) -> Study:
@@ -58,7 +59,10 @@ class ModuleStudies:
             self.baseline = plain_timeline(self.module, self.call, self.batch, *arguments)
         tensors = [*self.module.named_parameters(), *self.module.named_buffers()]
         weights = [_weight(name, tensor) for name, tensor in tensors]
-        return Study(type(self.module).__name__, settings, self.batch, plans, self.baseline, self.job, weights)
+        name = type(self.module).__name__
+        return Study(
+            name, settings, self.batch, plans, self.baseline, self.job, weights, uncaptured_bytes=self.uncaptured
+        )
 
 
 def _weight(name: str, tensor: Tensor) -> dict[str, Any]:

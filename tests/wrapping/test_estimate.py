@@ -115,6 +115,17 @@ def test_the_graphs_of_one_call_add_up():
     assert broken["held_bytes"] >= whole["held_bytes"] and broken["peak_bytes"] < 2 * whole["peak_bytes"]
 
 
+def test_code_that_is_not_captured_counts_too():
+    class Hidden(nn.Module):
+        @torch.compiler.disable
+        def forward(self, x):
+            return x.exp().sqrt()
+
+    x = torch.empty(256, 1024)
+    found = estimate(nn.Sequential(nn.Linear(1024, 1024), Hidden()), x).to_dict()
+    assert found["planned"]["held_bytes"] >= 2 * x.nbytes
+
+
 def test_a_checkpoint_of_the_users_counts_with_its_replay():
     class Checkpointed(nn.Sequential):
         def forward(self, x):
