@@ -131,7 +131,8 @@ class Kernel:
         with torch.enable_grad():
             leaves = [x.detach().requires_grad_() if need else x for x, need in zip(inputs, needs, strict=True)]
             wanted = [x for x, need in zip(leaves, needs, strict=True) if need]
-            found = iter(torch.autograd.grad(self.replay(part, leaves), wanted, grad))
+            start = torch.autograd.graph.get_gradient_edge(self.replay(part, leaves))  # lets the output go
+            found = iter(torch.autograd.grad([start], wanted, [grad]))
         return [next(found) if need else None for need in needs]
 
 

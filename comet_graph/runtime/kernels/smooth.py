@@ -201,6 +201,8 @@ class GroupNorm(Norm):
         x, weight, bias = padded(inputs, 3)
         if weight is None and bias is not None:
             weight = torch.ones_like(bias)
+        if x.is_cpu and x.dim() == 3 and x.stride(1) == 1 and not x.is_contiguous():  # channels last, as an image
+            return self.compute([x.unsqueeze(2), weight, bias]).squeeze(2)
         if x.is_cpu and x.dim() > 3 and x.element_size() >= 4 and not x.is_contiguous():
             # The channels-last kernel loses precision when the mean is large, and the result doesn't depend on it.
             means = x.detach().mean(list(range(2, x.dim()))).unflatten(1, (self.groups, -1))
