@@ -17,6 +17,7 @@ _LARGE_IMAGE, _MANY_CHANNELS = 2**17, 32  # elements and channels, from which tr
 _BLOCK = 16  # channels in oneDNN's widest vectors
 _WIDE_WINDOWS = range(4, 14)  # oneDNN is fast on narrower ones, and the sums of wider ones outgrow the registers
 _TINY = 40960  # elements of the unfolded input, and of the weight
+_unfolded = torch._C._nn.thnn_conv2d  # type: ignore[attr-defined]
 _unfolded_backward = torch.ops.aten._slow_conv2d_backward.output_mask
 _backward = torch.ops.aten.convolution_backward.default
 
@@ -47,7 +48,7 @@ def suits_onednn(x: Tensor) -> bool:
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
     if _is_tiny(x, weight, geometry):
-        return torch._C._nn.thnn_conv2d(x, weight, weight.shape[2:], bias, geometry.stride, geometry.padding)
+        return _unfolded(x, weight, weight.shape[2:], bias, geometry.stride, geometry.padding)
     if not _misses_onednn(x, geometry) or (x.requires_grad and torch.is_grad_enabled()):
         return torch.convolution(x, weight, bias, *geometry)
     if geometry.transposed:
