@@ -8,12 +8,13 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+from torch import jit, nn
 
 
 def mentions_create_graph(net: nn.Module) -> bool:
     """Whether any `forward` in `net`, or a function that it names, has the word in its code."""
-    pending: list[tuple[Any, Any]] = [(part, vars(part).get("forward", type(part).forward)) for part in net.modules()]
+    parts = [part for part in net.modules() if not isinstance(part, jit.ScriptModule)]
+    pending: list[tuple[Any, Any]] = [(part, vars(part).get("forward", type(part).forward)) for part in parts]
     seen = set()
     while pending:
         owner, function = pending.pop()

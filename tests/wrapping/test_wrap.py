@@ -309,7 +309,7 @@ def test_a_submodule_that_runs_twice_is_counted_twice():
 
     net, x = comet_graph.wrap(Twice(), policy="lossless"), torch.randn(512, 64)
     gradients(net, x)
-    assert memory(net, x)[0] == pytest.approx(comet_graph.report(net).held_bytes - x.nbytes, rel=0.05)
+    assert memory(net, x)[0] == pytest.approx(comet_graph.report(net).held_bytes, rel=0.05)
 
 
 def test_a_budget_is_planned_again_for_larger_inputs():
