@@ -6,7 +6,15 @@ from collections import Counter, defaultdict
 import torch
 from torch import Tensor, fx
 
-from comet_graph.passes.lower.captured.calls import example, has_usual_layout, is_float, name_of, storage_of, tensors_of
+from comet_graph.passes.lower.captured.calls import (
+    example,
+    has_usual_layout,
+    is_contiguous,
+    is_float,
+    name_of,
+    storage_of,
+    tensors_of,
+)
 
 Memory = tuple[int, int]  # a storage, and how many private writes it has had
 
@@ -32,7 +40,7 @@ _RESHAPING = frozenset([
 ])  # fmt: skip
 _NORMS = ("batch_norm", "instance_norm")
 # Fake tensors keep any order of axes through these, but real ones come out contiguous or channels-last.
-_USUAL_LAYOUTS = ("batch_norm",)
+_REAL_LAYOUTS = {"batch_norm": has_usual_layout, "log_sigmoid": is_contiguous, "logsigmoid": is_contiguous}
 _ALWAYS_CONTIGUOUS = ("linear", "addmm", "matmul", "bmm", "layer_norm", "conv1d", "contiguous")
 _MODES = ("_set_grad_enabled", "_enter_autocast", "_exit_autocast")
 _HARMLESS = ("_log_api_usage_once", "_assert", "_check", "_assert_async", "_assert_scalar")
@@ -128,7 +136,7 @@ class Effects:
     def _is_misplaced(self, node: fx.Node) -> bool:
         if name_of(node) in _ALWAYS_CONTIGUOUS:
             return False
-        if name_of(node) in _USUAL_LAYOUTS and not all(map(has_usual_layout, tensors_of(node))):
+        if name_of(node) in _REAL_LAYOUTS and not all(map(_REAL_LAYOUTS[name_of(node)], tensors_of(node))):
             return True
         return bool(tensors_of(node)) and not self.misplaced.isdisjoint(node.all_input_nodes)
 
