@@ -54,7 +54,8 @@ def placements(parts: Sequence[Timeline]) -> list[Callable[[int], int]]:
 
 
 def joined(parts: Sequence[Timeline]) -> Timeline:
-    steps, allocations = {}, []
+    steps: dict[int, str] = {}
+    allocations = []
     for part, place in zip(parts, placements(parts), strict=True):
         steps |= {place(index): name for index, name in enumerate(part.steps)}
         allocations += [replace(a, first=place(a.first), last=place(a.last)) for a in part.allocations]

@@ -1,12 +1,10 @@
 """What runs where a value passes between regions and the module's own calls."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 
-def as_plain(x: Tensor, order: Sequence[int], copy: bool) -> Tensor:
+def as_plain(x: Tensor, order: tuple[int, ...], copy: bool) -> Tensor:
     """A region's output in the layout that plain PyTorch gives it. `order` lists the axes, outermost first."""
     if not copy and x.permute(*order).is_contiguous():
         return x

@@ -33,7 +33,7 @@ def name_of(node: fx.Node) -> str:
 
 
 def _name(node: fx.Node) -> str:
-    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
+    name = str(node.target) if node.op == "call_method" else getattr(node.target, "__name__", "")
     if node.op == "call_method" or node.target is getattr:
         return _OPERATORS.get(name.strip("_"), name.strip("_")) if name.endswith("__") else name
     if node.op != "call_function":
