@@ -76,14 +76,15 @@ def test_a_hopeless_edge_leaves_room_for_the_others():
 
 def test_loss_scale_and_overflow_leave_the_bounds_alone(tmp_path):
     twin = resnet()
-    nets = [twin.rewrite(tmp_path) for _ in range(2)]
-    for _ in range(3):
-        class_gradients(nets[1], twin, 0, scale=math.inf)
-    assert set(bounds(nets[1]).values()) == {0.1}
+    clean, unscaled, scaled = (twin.rewrite(tmp_path) for _ in range(3))
+    for net in [unscaled, scaled] * 3:
+        class_gradients(net, twin, 0, scale=math.inf)
+    assert set(bounds(scaled).values()) == {0.1}
     for seed in range(5):
-        class_gradients(nets[0], twin, seed)
-        class_gradients(nets[1], twin, seed, scale=2.0**16)
-    assert bounds(nets[1]) == pytest.approx(bounds(nets[0]), rel=0.15)
+        for net in (clean, unscaled, scaled):
+            class_gradients(net, twin, seed, scale=2.0**16 if net is scaled else 1.0)
+    assert bounds(scaled) == pytest.approx(bounds(unscaled), rel=0.01)
+    assert bounds(scaled) == pytest.approx(bounds(clean), rel=0.25)  # the extra steps change the dither
 
 
 @pytest.mark.parametrize("policy", ["noise", "comet"])

@@ -64,6 +64,7 @@ class Tape:
         run = Run(schedule_for(region, self.edges, needs, self.training), tensors, autocast)
         if True in needs:
             self.saved.collect(region.inputs[0], tensors)
+            self.current.see_weights(tensors[len(region.inputs) :])
             if self.budget is not None:
                 self._make_room(region, self.budget)
             outputs = _RegionNode.apply(self, run, *tensors)
