@@ -82,6 +82,8 @@ def _digests(folder: Path) -> dict[str, str]:
 
 
 def write_folder(folder: Path, prepared: ir.Model, plan: Plan, net: Network, made_from: Path | None = None) -> None:
+    if "__metadata__" in net.weight_roles:
+        raise CometError(f"{WEIGHTS} can't hold a weight called '__metadata__'. Rename it in the model.")
     source = generate(plan)
     summary = summarise(prepared, plan) | {"source_sha256": _digest(source.encode())}
     rewritten = prepared.clone()

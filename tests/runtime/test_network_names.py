@@ -40,6 +40,12 @@ def test_similar_names_stay_separate_weights(tmp_path, names):
         np.testing.assert_allclose(module(x).detach(), want, atol=1e-3)
 
 
+def test_the_name_that_safetensors_reserves_is_refused_before_writing(tmp_path):
+    with pytest.raises(comet_graph.CometError, match=r"'__metadata__'\. Rename"):
+        comet_graph.rewrite(chain(tmp_path, {"__metadata__": np.eye(32, dtype=np.float32)}), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
 def test_control_characters_are_spelt_out(tmp_path):
     path = chain(tmp_path, {f"{name}{BELL}": np.eye(32, dtype=np.float32) for name in "vw"}, BELL)
     net = comet_graph.rewrite(path)

@@ -113,6 +113,15 @@ def test_names_of_parts_and_roles(tmp_path, files):
         assert np.array_equal(split["x"][:], x) and np.array_equal(split["y"][:], y)
 
 
+def test_one_training_file_brings_the_labelled_test_file_beside_it(tmp_path):
+    folder = write_arrays(tmp_path, keyed("x_train.npy", "y_train.npy", "X_Test.npy", "y_test.npy"))
+    data = whole(folder / "x_train.npy")
+    assert np.array_equal(data.train["x"][:], A[0])
+    assert np.array_equal(data.validation["x"][:], B[0]) and np.array_equal(data.validation["y"][:], B[1])
+    (folder / "y_test.npy").unlink()
+    assert whole(folder / "x_train.npy").validation is None
+
+
 def test_plots_beside_the_arrays_are_no_class(tmp_path):
     class_folders(tmp_path, names=["plots"])
     assert len(whole(write_arrays(tmp_path, keyed("x.npy", "y.npy"))).train["x"]) == 6

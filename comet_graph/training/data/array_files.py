@@ -26,6 +26,7 @@ def read_file(file: Path, choice: Choice) -> Data:
         found += map(numpy_files.read_npy, beside, choice.targets)
     elif targets := _targets_beside(file):
         found.append(numpy_files.read_npy(targets, TARGETS))
+        found += _held_out_beside(file)
     return named.assemble(found, file, replace(choice, samples=()))
 
 
@@ -64,6 +65,18 @@ def _is_npy(file: Path) -> bool:
 
 def _arrays_in(file: Path) -> list[Found]:
     return numpy_files.read_npz(file) if file.suffix.lower() == ".npz" else hdf5.read(file)
+
+
+def _held_out_beside(file: Path) -> list[Found]:
+    """X_test.npy and its targets, for X_train.npy."""
+    own_part, name = names.divide(file.stem.lower())
+    found = []
+    for other in filter(_is_npy, _children(file.parent) if own_part == names.TRAIN else ()):
+        part, other_name = names.divide(other.stem.lower())
+        if part in names.HELD_OUT and other_name == name and (targets := _targets_beside(other)):
+            pair = numpy_files.read_npy(other, SAMPLES), numpy_files.read_npy(targets, TARGETS)
+            found += [replace(item, part=part) for item in pair]
+    return found
 
 
 def _targets_beside(file: Path) -> Path | None:
