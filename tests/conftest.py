@@ -14,7 +14,7 @@ def seeded():
 @pytest.fixture(autouse=True)
 def checked_passes(request, monkeypatch):
     """Checks the graph after every pass, in the tests of the compiler and of what it generates."""
-    if request.path.parent.name in ("passes", "importers", "export", "runtime"):
+    if request.path.parent.name in ("passes", "importers", "export", "runtime", "wrapping"):
         from ir_checks import checking
 
         from comet_graph.passes import pipeline

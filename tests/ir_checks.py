@@ -13,9 +13,10 @@ LARGEST = 2000  # nodes; larger graphs test speed
 
 
 def problems(graph, is_prepared):
+    is_captured = annotations.CALL_DOMAIN in graph.opset_imports  # its weights stay in the module
     known = {*graph.inputs, *graph.initializers.values()}
     for name, value in graph.initializers.items():
-        if value.name != name or value.const_value is None:
+        if value.name != name or (value.const_value is None and not is_captured):
             yield f"initializer {name} is misnamed or empty"
         if is_prepared and annotations.role(value) is None:
             yield f"initializer {name} has no role"

@@ -150,6 +150,24 @@ def test_the_share_holds_for_small_channels_beside_a_huge_one(tmp_path, monkeypa
     assert comet_graph.report(net).ratio > 5
 
 
+class FaintBranch(nn.Module):
+    """As a layer scale or a LoRA adapter starts."""
+
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.branch = critic(), critic()
+
+    def forward(self, x):
+        return self.trunk(x) + 1e-6 * self.branch(x)
+
+
+def test_the_share_holds_for_a_layer_whose_gradient_is_tiny_beside_the_others():
+    plain = FaintBranch()
+    net = comet_graph.wrap(copy.deepcopy(plain))
+    settle(net, real)
+    assert TARGET / 5 < worst_share(net, plain, real) < 2 * TARGET
+
+
 def test_the_measured_share_agrees_with_the_true_one(tmp_path):
     def step(net):
         net(torch.randn(2048, 24)).mul(torch.randn(2048, 1)).mean().backward()

@@ -3,6 +3,7 @@
 import base64
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from comet_graph.runtime.bounds.findings import UPSTREAM, Findings, Term
 # Of the gradient's own square. A repeated batch shows no variance, so that square stands in for it.
 _LEAST_VARIANCE, _LEAST_IF_REPEATED = 0.01, 0.25
 _ZERO_GRADIENT = 3e-7  # of all variance: the floor for gradients that are always zero
+_OWN_FLOOR = 0.3  # of the error at a bound of 1: the most that floor can be, so that it allows bounds of about 0.1
 _SWAMPED = 30  # a variance that is mostly compression noise is taken to be this much smaller than it looks
 _LONGEST_CYCLE = 4  # of tasks that take turns
 _CLEARLY_CLOSER = 0.6
@@ -89,12 +91,22 @@ def pairs_by_weight(steps: Sequence[StepSum]) -> dict[str, list[Pair]]:
         ]
         if ratios and (ratio := statistics.median(ratios)) < closest:
             best, closest = pairs, _CLEARLY_CLOSER * ratio
-    floor = _ZERO_GRADIENT * sum(map(_mean_variance, best.values()))
+    floors = _floors(steps, best)
     return {
-        name: [pair._replace(variance=pair.variance + floor) for pair in _trusted(pairs)]
+        name: [pair._replace(variance=pair.variance + floors[name]) for pair in _trusted(pairs)]
         for name, pairs in best.items()
-        if floor > 0
+        if floors[name] > 0
     }
+
+
+def _floors(steps: Sequence[StepSum], pairs: Mapping[str, Sequence[Pair]]) -> dict[str, float]:
+    """A gradient can be tiny and still real, as behind a layer scale, and Adam gives it a full say."""
+    common = _ZERO_GRADIENT * sum(map(_mean_variance, pairs.values()))
+    own: dict[str, float] = defaultdict(float)
+    for step in steps:
+        for term, error in step.errors.items():
+            own[term.weight] += _OWN_FLOOR * error / len(steps)
+    return {name: min(common, own[name] or common) for name in pairs}
 
 
 def _pairs(steps: Sequence[StepSum], lag: int) -> dict[str, list[Pair]]:
