@@ -14,7 +14,7 @@ from torch.nn import functional
 Prepare = Callable[..., nn.Module]  # takes a module and an example, as `wrap` does
 
 CIFAR_EPOCHS, CIFAR_BATCH = 3, 64
-TUNING_IMAGES, TUNING_BATCH, TUNING_SIDE = 3200, 32, 32
+TUNING_IMAGES, TUNING_BATCH, TUNING_SIDE = 3200, 32, 64
 
 
 def normed_convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> list[nn.Module]:
@@ -69,9 +69,11 @@ def resnet18(folder: Path, prepare: Prepare, seed: int) -> dict[str, float]:
         return images.expand(-1, 3, -1, -1).contiguous(memory_format=torch.channels_last)
 
     train, test = read_data(folder)
-    module = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10)
+    module = timm.create_model("resnet18.tv_in1k", pretrained=True, num_classes=10)
     net = prepare(module.train(), enlarged(train.images[:TUNING_BATCH]))
-    optimizer = torch.optim.AdamW(net.parameters(), 2e-3, fused=True)
+    # With smaller images or a faster body, rounding alone moves the accuracy by over a point.
+    body = [weight for name, weight in net.named_parameters() if not name.startswith("fc.")]
+    optimizer = torch.optim.AdamW([{"params": body}, {"params": net.fc.parameters(), "lr": 1e-3}], 1e-4, fused=True)
     return fit(net, optimizer, shuffled_batches(TUNING_IMAGES, 1, seed, TUNING_BATCH), train, test, enlarged)
 
 
@@ -83,8 +85,9 @@ def fit(
     test: Split,
     transform: Callable[[Tensor], Tensor],
 ) -> dict[str, float]:
-    """One cycle up to the optimizer's rate and down again."""
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, optimizer.defaults["lr"], len(batches))
+    """One cycle up to the optimizer's rates and down again."""
+    rates = [group["lr"] for group in optimizer.param_groups]
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rates, len(batches))
     for rows in batches:
         optimizer.zero_grad()
         functional.cross_entropy(net(transform(train.images[rows])), train.labels[rows]).backward()
