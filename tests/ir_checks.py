@@ -21,13 +21,14 @@ def problems(graph, is_prepared):
         if is_prepared and annotations.role(value) is None:
             yield f"initializer {name} has no role"
     for node in graph:
+        needs_types = is_prepared and node.domain != annotations.CALL_DOMAIN  # a call can return anything
         for value in node.inputs:
             if value is not None and value not in known:
                 yield f"{node.name} reads {value.name} before anything defines it"
         for value in present(node.outputs):
             if any(reader.graph is None for reader in value.consumers()):
                 yield f"a removed node still reads {value.name}"
-            if is_prepared and value.dtype is None and (value.uses() or value.is_graph_output()):
+            if needs_types and value.dtype is None and (value.uses() or value.is_graph_output()):
                 yield f"{value.name} has no type"
         if node.domain == annotations.KERNEL_DOMAIN:
             if node.op_type not in KERNELS:
