@@ -17,6 +17,7 @@ from comet_graph.ir import annotations
 from comet_graph.ir.plan import Plan, Unit, is_kernel, kernel_of, present, step_of
 from comet_graph.passes.schedule.choose_tiles import TileSizes, remade_norms
 from comet_graph.runtime.kernels.weighted import Weighted
+from comet_graph.runtime.regions.slices import prevents_cutting
 from comet_graph.runtime.spec import Region
 
 _MOST_LAYERS = 3  # in a row; short regions let DistributedDataParallel send gradients early
@@ -119,6 +120,8 @@ class _Placer:
             return False
         if kernel_of(node).needs_whole_batch and node not in self.remade:
             return False
+        if self._outweighs_region(node, value, self.places[producer].largest):
+            return False
         axes = self.places[producer].axes
         return axes is None or bool(self.tiles.output_axes(node, value, axes))
 
@@ -153,11 +156,19 @@ class _Placer:
             place.axes = place.axes or None
         return place
 
-    def _has_huge_gradient(self, node: ir.Node) -> bool:
-        """A region returns its weights' gradients all at once, so it holds only one that outweighs every activation."""
+    def _gradient_bytes(self, node: ir.Node) -> int:
         weight = node.inputs[1] if isinstance(kernel_of(node), Weighted) else None
         is_trained = weight is not None and annotations.role(weight) is annotations.Role.PARAMETER
-        return is_trained and self.tiles.size(weight) > max(self.tiles.largest, _LEAST_HUGE)  # type: ignore[arg-type]
+        return self.tiles.size(weight) if weight is not None and is_trained else 0
+
+    def _has_huge_gradient(self, node: ir.Node) -> bool:
+        """A region returns its weights' gradients all at once, so it holds only one that outweighs every activation."""
+        return self._gradient_bytes(node) > max(self.tiles.largest, _LEAST_HUGE)
+
+    def _outweighs_region(self, node: ir.Node, value: ir.Value, largest: int) -> bool:
+        """A heavy layer on a small value, such as a classifier, would keep the large ones before it whole."""
+        is_small = 4 * self.tiles.size(value) <= largest
+        return is_small and prevents_cutting(self._gradient_bytes(node), largest, self.tiles.plan.settings.device)
 
     def _follows_remade(self, node: ir.Node | None) -> bool:
         while node is not None and is_kernel(node) and kernel_of(node).cheap and node not in self.remade:

@@ -8,6 +8,8 @@ from region_cases import Twin, distance, gradients, loss_of, resnet, squeeze_exc
 
 import comet_graph
 from comet_graph import api
+from comet_graph.passes.analysis.planned_tiles import planned_tiles
+from comet_graph.passes.pipeline import make_plan
 from comet_graph.runtime.storage.spill import SpillStore
 from comet_graph.sizes import parse_size
 
@@ -55,6 +57,16 @@ def test_lossless_estimate_is_what_the_runtime_holds(tmp_path):
     net = twin.rewrite(tmp_path, policy="lossless")
     net(twin.batch(size=32))
     assert api.plan_summary(net)["planned"]["held_bytes"] == pytest.approx(comet_graph.report(net).held_bytes, rel=0.01)
+
+
+def test_a_heavy_classifier_leaves_the_convolutions_before_it_in_slices(tmp_path):
+    twin = Twin((8, 64, 64))
+    x = twin.pool(twin.pool(twin.relu(twin.conv("x", 32))))
+    twin.outputs.append(twin.linear(twin.unary("Flatten", x, lambda x: x.flatten(1)), 512))
+    net = twin.rewrite(tmp_path, batch=32)
+    plan = make_plan(api.source_graph(net), api.settings_of(net))
+    (region,) = (unit.region for unit in plan.units if any(node.op_type == "conv" for node in unit.nodes))
+    assert planned_tiles(plan, region, 32).count >= 4
 
 
 def test_error_bound_patterns(tmp_path):

@@ -44,6 +44,11 @@ def weight_traffic(weights: Iterable[tuple[int, bool]]) -> int:
     return max((size if trains else size // _ONLY_READ for size, trains in weights), default=0)
 
 
+def prevents_cutting(weight_bytes: int, value_bytes: int, device: str) -> bool:
+    """Whether a value is large enough for tiles, but would run whole in a region that trains this weight."""
+    return least_tile_bytes(device) <= value_bytes < _WEIGHT_MULTIPLE * weight_bytes
+
+
 def tile_counts(
     rows: int, value_bytes: float, share: float, weight_bytes: int, device: str, fineness: float = 1.0
 ) -> tuple[int, int]:
