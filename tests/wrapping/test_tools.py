@@ -154,3 +154,11 @@ def on_a_rank(rank, store):
 def test_two_ranks_replicated_and_sharded(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     torch.multiprocessing.spawn(on_a_rank, (tmp_path / "store",), 2)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_gradients_have_the_strides_that_ddp_expects(layout):
+    layers = nn.Conv2d(1, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3, groups=8), nn.ReLU(), nn.Conv2d(8, 16, 1, stride=2)
+    net = comet_graph.wrap(nn.Sequential(*layers).to(memory_format=layout))
+    net(torch.randn(4, 1, 32, 32)).square().sum().backward()
+    assert [x.grad.stride() for x in net.parameters()] == [x.stride() for x in net.parameters()]

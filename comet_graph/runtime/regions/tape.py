@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from comet_graph.errors import CometError
 from comet_graph.runtime.bounds.manager import Pass
@@ -140,6 +141,9 @@ class _RegionNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tape: Tape, run: Run, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.run, ctx.current, ctx.is_metered = run, tape.current, False
+        ctx.filter_strides = [
+            (position, x.stride()) for position, x in enumerate(tensors) if type(x) is Parameter and x.dim() > 2
+        ]
         if tape.current.exact:  # every argument is saved, for double backward
             tape.pinned.update(address(x) for x in tensors)
             ctx.save_for_backward(*tensors)
@@ -173,7 +177,17 @@ class _RegionNode(torch.autograd.Function):
                 results = _differentiate(run, current, tensors, incoming, has_values)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.run = None
-        return (None, None, *map(results.get, region.arguments))
+        found = list(map(results.get, region.arguments))
+        for position, strides in ctx.filter_strides:
+            if (grad := found[position]) is not None:
+                found[position] = _strided_like_weight(grad, strides)
+        return (None, None, *found)
+
+
+def _strided_like_weight(grad: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """Autograd copies a gradient into its weight's layout, but ignores axes of length 1, of which DDP then warns."""
+    lengths = {length for length, own, wanted in zip(grad.shape, grad.stride(), strides, strict=True) if own != wanted}
+    return grad.as_strided(grad.shape, strides) if lengths == {1} else grad
 
 
 def _differentiate(
@@ -196,7 +210,7 @@ def _differentiate(
 def _on_one_device(region: Region, tensors: tuple[Tensor, ...], device: torch.device) -> tuple[Tensor, ...]:
     strays = [(name, x) for name, x in zip(region.arguments, tensors, strict=True) if x.device != device]
     for name, x in strays:
-        if isinstance(x, torch.nn.Parameter):
+        if isinstance(x, Parameter):
             raise CometError(f"{name!r} is on {x.device}, but its input is on {device}. Call net.to('{device}').")
     return tuple(moved_to(x, device) for x in tensors) if strays else tensors
 
