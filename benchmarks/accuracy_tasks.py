@@ -27,7 +27,7 @@ from torch import nn
 
 import comet_graph
 from comet_graph.runtime.bounds import allocation
-from comet_graph.runtime.bounds.state import LOOSEST, LOOSEST_BELOW
+from comet_graph.runtime.storage.bound import LOOSEST, LOOSEST_BELOW
 
 # The options for `wrap`. `lossless` differs from plain only in rounding, so it shows what chance alone does.
 # `tenfold` magnifies what the noise does, until it stands out from chance. Its bounds may pass their usual limits.

@@ -8,7 +8,7 @@ from accuracy_images import Prepare
 from torch import Tensor, nn
 from torch.nn import functional
 
-from comet_graph.runtime.regions import slices
+from comet_graph.runtime import tiles as tile_sizes
 
 STEPS, SIDE, TEST_VOLUMES = 100, 32, 24
 SCANNER_NOISE = 0.2  # of the scan's standard deviation
@@ -66,7 +66,7 @@ def cubes(count: int, seed: int, half: int) -> list[tuple[Tensor, Tensor]]:
 
 def unet(prepare: Prepare, seed: int) -> dict[str, float]:
     train, test = cubes(STEPS, seed, half=0), cubes(TEST_VOLUMES, 0, half=1)
-    with mock.patch.dict(slices._SLICING, cpu=(TILE_BYTES, slices._SLICING["cpu"][1])):
+    with mock.patch.dict(tile_sizes._SLICING, cpu=(TILE_BYTES, tile_sizes._SLICING["cpu"][1])):
         net = prepare(UNet(), train[0][0])
         optimizer = torch.optim.AdamW(net.parameters(), 1e-2)
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, STEPS, pct_start=0.1)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from comet_graph.runtime.kernels.gates import SignedRelu
-from comet_graph.runtime.regions.slices import Part
 from comet_graph.runtime.storage.sources import Coded, Reader
+from comet_graph.runtime.tiles import Part
 
 
 @contextlib.contextmanager

@@ -19,8 +19,8 @@ from comet_graph.measure.plain_program import Instruction
 from comet_graph.runtime.bounds.findings import UPSTREAM, Findings
 from comet_graph.runtime.kernels.base import per_channel
 from comet_graph.runtime.network import Network, manager_of
-from comet_graph.runtime.regions.slices import Part
 from comet_graph.runtime.storage.sources import Coded, Normalised
+from comet_graph.runtime.tiles import Part
 
 UNIFORM_BINS = np.linspace(-1, 1, 41)  # in bounds
 NORMAL_BINS = np.linspace(-5, 5, 51)  # in standard deviations

@@ -3,14 +3,14 @@
 import inspect
 from pathlib import Path
 
-from comet_graph.passes.lower import onnx_layout_rules, onnx_rules
+from comet_graph.passes.lower.onnx import layout_rules, rules
 from comet_graph.runtime.kernels import KERNELS
 from comet_graph.runtime.kernels.base import Kernel
 from comet_graph.runtime.operators.registry import OPERATORS, Operator
 
 PAGE = Path(__file__).with_name("operators.md")
 MARKER = "<!-- docs/make_operators.py writes everything below this line. -->"
-LOWERED = {name: kernels for name, (kernels, _) in (onnx_rules.RULES | onnx_layout_rules.RULES).items()} | {
+LOWERED = {name: kernels for name, (kernels, _) in (rules.RULES | layout_rules.RULES).items()} | {
     "Attention": "attention",
     "RotaryEmbedding": "rotary",
     "SoftmaxCrossEntropyLoss": "linear_cross_entropy",

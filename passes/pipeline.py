@@ -19,24 +19,24 @@ from comet_graph.ir.editing import Editor, prune
 from comet_graph.ir.plan import Plan
 from comet_graph.passes.analysis.infer_sizes import infer_sizes
 from comet_graph.passes.analysis.tracing import Tracer
-from comet_graph.passes.lower.assume_autocast import assume_autocast
 from comet_graph.passes.lower.captured.convert import convert
-from comet_graph.passes.lower.drop_unused_constants import drop_unused_constants
-from comet_graph.passes.lower.fuse_activations import fuse_activations
-from comet_graph.passes.lower.fuse_affine import fuse_affine
-from comet_graph.passes.lower.fuse_attention import fuse_attention
-from comet_graph.passes.lower.fuse_group_norm import fuse_group_norm
-from comet_graph.passes.lower.fuse_keras_norm import fuse_keras_norm
-from comet_graph.passes.lower.fuse_layer_norm import fuse_layer_norm
-from comet_graph.passes.lower.fuse_lrn import fuse_lrn
-from comet_graph.passes.lower.fuse_padding import fuse_padding
-from comet_graph.passes.lower.fuse_rotary import fuse_rotary
-from comet_graph.passes.lower.fuse_vocabulary_loss import fuse_vocabulary_loss
-from comet_graph.passes.lower.keep_rows import keep_rows_in_layers, keep_rows_in_transposes
-from comet_graph.passes.lower.onnx_layout_rules import lower_layout
-from comet_graph.passes.lower.onnx_rules import lower_nodes
+from comet_graph.passes.lower.onnx.assume_autocast import assume_autocast
+from comet_graph.passes.lower.onnx.drop_unused_constants import drop_unused_constants
+from comet_graph.passes.lower.onnx.fuse_activations import fuse_activations
+from comet_graph.passes.lower.onnx.fuse_affine import fuse_affine
+from comet_graph.passes.lower.onnx.fuse_attention import fuse_attention
+from comet_graph.passes.lower.onnx.fuse_group_norm import fuse_group_norm
+from comet_graph.passes.lower.onnx.fuse_keras_norm import fuse_keras_norm
+from comet_graph.passes.lower.onnx.fuse_layer_norm import fuse_layer_norm
+from comet_graph.passes.lower.onnx.fuse_lrn import fuse_lrn
+from comet_graph.passes.lower.onnx.fuse_padding import fuse_padding
+from comet_graph.passes.lower.onnx.fuse_rotary import fuse_rotary
+from comet_graph.passes.lower.onnx.fuse_vocabulary_loss import fuse_vocabulary_loss
+from comet_graph.passes.lower.onnx.keep_rows import keep_rows_in_layers, keep_rows_in_transposes
+from comet_graph.passes.lower.onnx.layout_rules import lower_layout
+from comet_graph.passes.lower.onnx.remove_identities import remove_identities
+from comet_graph.passes.lower.onnx.rules import lower_nodes
 from comet_graph.passes.lower.pool_before_relu import pool_before_relu
-from comet_graph.passes.lower.remove_identities import remove_identities
 from comet_graph.passes.prepare.assign_roles import assign_roles
 from comet_graph.passes.prepare.check_nodes import check_nodes
 from comet_graph.passes.prepare.choose_example import choose_example, match_input_shapes

@@ -10,9 +10,9 @@ from comet_graph.ir.plan import is_kernel
 from comet_graph.passes import pipeline
 from comet_graph.passes.lower.captured.calls import caller
 from comet_graph.runtime.bounds.manager import Manager, Pass
-from comet_graph.runtime.regions.tape import Tape
 from comet_graph.runtime.spec import Policy
-from comet_graph.runtime.storage.saved import SavedValues
+from comet_graph.runtime.steps.saved import SavedValues
+from comet_graph.runtime.steps.tape import Tape
 from comet_graph.settings import Settings
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import comet_graph
-from comet_graph.runtime.regions import slices
+from comet_graph.runtime import tiles as tile_sizes
 
 
 class Twin:
@@ -238,5 +238,5 @@ def distance(found, wanted):
 @pytest.fixture
 def tiny_slices(monkeypatch):
     """Makes test-sized tensors run in several slices, of different sizes in different regions."""
-    monkeypatch.setitem(slices._SLICING, "cpu", (1, 5))
-    monkeypatch.setattr(slices, "_WEIGHT_MULTIPLE", 0)
+    monkeypatch.setitem(tile_sizes._SLICING, "cpu", (1, 5))
+    monkeypatch.setattr(tile_sizes, "_WEIGHT_MULTIPLE", 0)

@@ -6,14 +6,14 @@ import torch
 import torch.nn.functional as F
 from region_cases import Twin
 
+from comet_graph.runtime import tiles as tile_sizes
 from comet_graph.runtime import v1 as rt
-from comet_graph.runtime.regions import slices
 
 
 def force_tiles(monkeypatch, count):
     """The largest value gets `count` tiles, however small it is."""
-    monkeypatch.setitem(slices._SLICING, "cpu", (1, count))
-    monkeypatch.setattr(slices, "_WEIGHT_MULTIPLE", 0)
+    monkeypatch.setitem(tile_sizes._SLICING, "cpu", (1, count))
+    monkeypatch.setattr(tile_sizes, "_WEIGHT_MULTIPLE", 0)
 
 
 class Chain:

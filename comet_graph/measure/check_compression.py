@@ -16,8 +16,8 @@ from comet_graph.runtime.bounds.findings import UPSTREAM, Findings
 from comet_graph.runtime.bounds.manager import Manager
 from comet_graph.runtime.kernels.base import per_channel
 from comet_graph.runtime.network import Network, manager_of
-from comet_graph.runtime.regions.slices import Part
 from comet_graph.runtime.storage.sources import Coded
+from comet_graph.runtime.tiles import Part
 
 CHECKED_STEPS = 3
 SURPRISE = 3  # a gradient's error is unpredicted when it is this many times the prediction,

@@ -22,8 +22,8 @@ from comet_graph.ir.plan import Plan, is_kernel
 from comet_graph.ir.queries import is_float, rank
 from comet_graph.measure.plain_program import Instruction, segments_of
 from comet_graph.passes.pipeline import lower
-from comet_graph.runtime.regions.slices import address, tensor_bytes
 from comet_graph.runtime.storage.spill import SpilledItem, SpillStore
+from comet_graph.runtime.tiles import address, tensor_bytes
 
 Values = dict[str, Tensor]
 _LEAST_OFFLOADED = 2**16  # bytes

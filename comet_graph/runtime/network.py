@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from comet_graph.errors import CometError
 from comet_graph.runtime.bounds.manager import Manager, Pass
 from comet_graph.runtime.parts import Part, parts_in, restore_from_metadata, with_compression_state
-from comet_graph.runtime.regions.tape import Tape
 from comet_graph.runtime.running_statistics import AllBatchNorms
 from comet_graph.runtime.spec import Budget, Constant, Edge, Input, Policy
-from comet_graph.runtime.storage.saved import SavedValues
+from comet_graph.runtime.steps.saved import SavedValues
+from comet_graph.runtime.steps.tape import Tape
 
 _ALL_EXACT = {"*": 0.0}  # as the first release's models expect, and as a budget's plan allows for
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from comet_graph import compatibility
+from comet_graph import migrations
 from comet_graph.errors import CometError
 from comet_graph.runtime.bounds.manager import Manager
 
@@ -32,7 +32,7 @@ def model_class(source: str) -> Any:
 
 def blank_model(source: str) -> "Network":
     """Pickles name this function, so it never moves."""
-    compatibility.supply_old_names()
+    migrations.supply_old_names()
     model = model_class(source)
     blank: Network = model.__new__(model)
     return blank
@@ -45,7 +45,7 @@ def state_of(net: "Network") -> dict[str, Any]:
 
 
 def restore(net: "Network", state: dict[str, Any]) -> None:
-    state = dict(state) if _VERSION_KEY in state else compatibility.network_state(state)
+    state = dict(state) if _VERSION_KEY in state else migrations.network_state(state)
     if (version := state.pop(_VERSION_KEY, VERSION)) > VERSION:
         raise CometError(f"This pickled model has version {version}, and we read up to {VERSION}. Upgrade comet-graph.")
     manager = Manager(net.edges, net.policy)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from comet_graph.errors import printable
 from comet_graph.runtime.bounds.manager import Manager, Moment
 from comet_graph.runtime.parts import Part
-from comet_graph.runtime.storage.saved import UNCAPTURED
+from comet_graph.runtime.steps.saved import UNCAPTURED
 from comet_graph.sizes import format_size
 
 

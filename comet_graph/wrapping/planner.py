@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from comet_graph import compatibility
+from comet_graph import migrations
 from comet_graph.errors import CometError, CometWarning, InternalError
 from comet_graph.ir.plan import Plan
 from comet_graph.passes.pipeline import plan_captured
@@ -86,7 +86,7 @@ class Planner:
         plan = self._plan_within_reach(graph, net, scope, arguments)
         awaited = self.manager.awaited
         for name in plan.edges.keys() - awaited.keys() - self.manager.edges.keys() if awaited else ():
-            if (old := compatibility.released_edge_name(name, awaited.keys() - plan.edges.keys())) is not None:
+            if (old := migrations.released_edge_name(name, awaited.keys() - plan.edges.keys())) is not None:
                 awaited[name] = awaited.pop(old)
         self.manager.add_edges(plan.edges)
         limit = plan.settings.memory_budget

@@ -9,9 +9,9 @@ from torch import Tensor, fx
 
 from comet_graph.ir.plan import Plan, Unit
 from comet_graph.passes.lower.captured.calls import caller
-from comet_graph.runtime.regions.tape import Tape
 from comet_graph.runtime.spec import Region
-from comet_graph.runtime.storage.saved import LEAST_BYTES
+from comet_graph.runtime.steps.saved import LEAST_BYTES
+from comet_graph.runtime.steps.tape import Tape
 
 
 class _Line(NamedTuple):

@@ -10,8 +10,8 @@ from torch import Tensor, fx
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.utils.checkpoint import checkpoint
 
-from comet_graph.runtime.regions.slices import has_data
-from comet_graph.runtime.storage.saved import LEAST_BYTES, SavedValues
+from comet_graph.runtime.steps.saved import LEAST_BYTES, SavedValues
+from comet_graph.runtime.tiles import has_data
 
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _SLICES = 4

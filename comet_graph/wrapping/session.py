@@ -17,9 +17,9 @@ from comet_graph import codec
 from comet_graph.errors import CometError, CometWarning
 from comet_graph.runtime.bounds.manager import Manager, Pass
 from comet_graph.runtime.parts import Part
-from comet_graph.runtime.regions.tape import Tape
 from comet_graph.runtime.spec import Policy
-from comet_graph.runtime.storage.saved import UNCAPTURED, SavedValues
+from comet_graph.runtime.steps.saved import UNCAPTURED, SavedValues
+from comet_graph.runtime.steps.tape import Tape
 from comet_graph.settings import Settings
 from comet_graph.sizes import format_size
 from comet_graph.wrapping import capture, ties

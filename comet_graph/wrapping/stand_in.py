@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from comet_graph import compatibility
+from comet_graph import migrations
 from comet_graph.runtime.parts import Part, restore_from_metadata, with_compression_state
 from comet_graph.wrapping.session import Session
 
@@ -58,11 +58,11 @@ class Wrapped(nn.Module):
     """The class that the first release's pickles name. Each instance turns into a stand-in as it is read."""
 
     def __new__(cls) -> "Wrapped":
-        compatibility.supply_old_names()
+        migrations.supply_old_names()
         return super().__new__(cls)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        module, stored = compatibility.wrapped_state(state)
+        module, stored = migrations.wrapped_state(state)
         object.__setattr__(self, "__dict__", vars(module))
         object.__setattr__(self, "__class__", type(module))
         _adopt(self, Session.from_data(stored))

@@ -14,8 +14,8 @@ from comet_graph.passes.analysis.planned_tiles import planned_tiles
 from comet_graph.passes.analysis.timeline import Sizer
 from comet_graph.passes.analysis.unfolding import unfolded_bytes
 from comet_graph.passes.analysis.working_set import backward_moments, forward_moments
-from comet_graph.runtime.regions.schedule import Schedule
 from comet_graph.runtime.spec import Edge
+from comet_graph.runtime.steps.schedule import Schedule
 
 _SCORES_ALIVE = {"forward": 3, "backward": 4}
 _IN_BOTH_TYPES = 1.5  # under autocast, a tile of logits exists narrow and wide

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from comet_graph.ir import annotations
 from comet_graph.ir.plan import Plan, size
-from comet_graph.runtime.regions.slices import tile_counts, weight_traffic
-from comet_graph.runtime.regions.tiling import Tiling
 from comet_graph.runtime.spec import Region
+from comet_graph.runtime.steps.tiling import Tiling
+from comet_graph.runtime.tiles import tile_counts, weight_traffic
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from comet_graph.runtime.kernels import Kernel
 from comet_graph.runtime.kernels.norms import LiveNorm
 from comet_graph.runtime.kernels.weighted import Weighted
-from comet_graph.runtime.regions.schedule import Schedule
 from comet_graph.runtime.spec import Step
+from comet_graph.runtime.steps.schedule import Schedule
 
 Moment = Counter[str]  # by value, how many tiles of its size
 

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from comet_graph.ir import annotations
 from comet_graph.ir.plan import Effort, Plan, is_kernel, kernel_of, present, redefine_kernel, size, step_of
 from comet_graph.runtime.kernels.norms import LiveNorm
-from comet_graph.runtime.regions.slices import least_tile_bytes, most_fineness, tile_counts
+from comet_graph.runtime.tiles import least_tile_bytes, most_fineness, tile_counts
 from comet_graph.settings import SMALLEST
 
 _HUGE_SAMPLE = 4  # in smallest tiles: with no batch given, such a network is planned for one sample

@@ -17,8 +17,8 @@ from comet_graph.ir import annotations
 from comet_graph.ir.plan import Plan, Unit, is_kernel, kernel_of, present, step_of
 from comet_graph.passes.schedule.choose_tiles import TileSizes, remade_norms
 from comet_graph.runtime.kernels.weighted import Weighted
-from comet_graph.runtime.regions.slices import prevents_cutting
 from comet_graph.runtime.spec import Region
+from comet_graph.runtime.tiles import prevents_cutting
 
 _MOST_LAYERS = 3  # in a row; short regions let DistributedDataParallel send gradients early
 _SIDE_BRANCH = 1 / 16  # of the largest value: below this, as in squeeze-excite, a layer ends nothing

@@ -6,7 +6,7 @@ from region_cases import distance, gradients
 from tile_cases import force_tiles, random_unet
 
 import comet_graph
-from comet_graph.runtime.regions import forward
+from comet_graph.runtime.steps import forward
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*folded")
 

@@ -10,7 +10,7 @@ import torch
 from region_cases import loss_of, resnet
 
 import comet_graph
-from comet_graph import compatibility
+from comet_graph import migrations
 from comet_graph.wrapping.stand_in import session_of
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -92,7 +92,7 @@ def test_pickled_wrapped_parts_and_their_state_open():
 def test_the_released_classes_are_not_needed():
     class Unpickler(pickle.Unpickler):
         def find_class(self, module, name):
-            return compatibility.Record if ".bounds." in module else super().find_class(module, name)
+            return migrations.Record if ".bounds." in module else super().find_class(module, name)
 
     without = types.SimpleNamespace(__name__="without", Unpickler=Unpickler)
     stored = torch.load(FIXTURES / "pickles_v1/rewritten.pt", pickle_module=without, weights_only=False)

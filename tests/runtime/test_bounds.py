@@ -12,8 +12,8 @@ import comet_graph
 from comet_graph.runtime.bounds.allocation import allocate
 from comet_graph.runtime.bounds.findings import Term
 from comet_graph.runtime.bounds.probe import Probe
-from comet_graph.runtime.bounds.state import LOOSEST, TIGHTEST, Bound
 from comet_graph.runtime.network import manager_of
+from comet_graph.runtime.storage.bound import LOOSEST, TIGHTEST, Bound
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*folded")
 

@@ -1,8 +1,8 @@
 """One manager for all the graphs of a module."""
 
 from comet_graph.runtime.bounds.manager import Manager, Pass
-from comet_graph.runtime.bounds.state import Bound
 from comet_graph.runtime.spec import Edge, Policy
+from comet_graph.runtime.storage.bound import Bound
 
 COMPRESS = Edge("compress")
 

@@ -7,7 +7,7 @@ from cuda_places import require_gpus
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from comet_graph.runtime.kernels import KERNELS
-from comet_graph.runtime.regions.slices import WHOLE
+from comet_graph.runtime.tiles import WHOLE
 
 aten = torch.ops.aten
 DEVICES = ["meta", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 import comet_graph
 from comet_graph.codec import reference
-from comet_graph.runtime.regions import slices
+from comet_graph.runtime import tiles as tile_sizes
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*folded")
 
@@ -27,9 +27,9 @@ TWINS = {
 
 @pytest.fixture(autouse=True)
 def several_slices(monkeypatch):
-    monkeypatch.setitem(slices._SLICING, "cpu", (1, 3))
-    monkeypatch.setattr(slices, "_ACCELERATOR_SLICING", (1, 3))
-    monkeypatch.setattr(slices, "_WEIGHT_MULTIPLE", 0)
+    monkeypatch.setitem(tile_sizes._SLICING, "cpu", (1, 3))
+    monkeypatch.setattr(tile_sizes, "_ACCELERATOR_SLICING", (1, 3))
+    monkeypatch.setattr(tile_sizes, "_WEIGHT_MULTIPLE", 0)
 
 
 class HostWatch(TorchDispatchMode):

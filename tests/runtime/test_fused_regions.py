@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from region_cases import Twin, distance, gradients, random_network, resnet
 
 from comet_graph import codec
+from comet_graph.runtime import tiles as tile_sizes
 from comet_graph.runtime.network import manager_of
-from comet_graph.runtime.regions import slices
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*folded")
 
@@ -24,8 +24,8 @@ def settled(net):
 
 @pytest.fixture(params=TILES)
 def tiles(request, monkeypatch):
-    monkeypatch.setitem(slices._SLICING, "cpu", (1, TILES[request.param]))
-    monkeypatch.setattr(slices, "_WEIGHT_MULTIPLE", 0)
+    monkeypatch.setitem(tile_sizes._SLICING, "cpu", (1, TILES[request.param]))
+    monkeypatch.setattr(tile_sizes, "_WEIGHT_MULTIPLE", 0)
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import comet_graph
+from comet_graph.runtime import tiles as tile_sizes
 from comet_graph.runtime.bounds.changed_reader import NoisyReader
 from comet_graph.runtime.network import manager_of
-from comet_graph.runtime.regions import slices
 from comet_graph.runtime.storage.sources import Coded
 
 TARGET = 0.03
@@ -136,8 +136,8 @@ def test_the_share_holds_for_small_channels_beside_a_huge_one(tmp_path, monkeypa
         output = net(torch.randn(shape))
         (output * torch.randn_like(output)).mean().backward()
 
-    monkeypatch.setitem(slices._SLICING, "cpu", (1, 4))
-    monkeypatch.setattr(slices, "_WEIGHT_MULTIPLE", 0)
+    monkeypatch.setitem(tile_sizes._SLICING, "cpu", (1, 4))
+    monkeypatch.setattr(tile_sizes, "_WEIGHT_MULTIPLE", 0)
     torch.manual_seed(0)
     net, _ = pair(tmp_path, Outliers(), torch.randn(shape))
     with comet_graph.exact(plain := copy.deepcopy(net)):  # its weights lie as the file has them

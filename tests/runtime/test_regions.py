@@ -20,8 +20,8 @@ from region_cases import (
 
 import comet_graph
 from comet_graph.runtime.kernels import cpu_convolution, smooth, weighted
-from comet_graph.runtime.regions.slices import WHOLE
 from comet_graph.runtime.storage.sources import Source
+from comet_graph.runtime.tiles import WHOLE
 
 pytestmark = [pytest.mark.usefixtures("tiny_slices"), pytest.mark.filterwarnings("ignore:.*folded")]
 

@@ -8,7 +8,7 @@ from torch import nn
 from comet_graph.errors import CometError
 from comet_graph.runtime.bounds.manager import Manager, Pass
 from comet_graph.runtime.spec import Policy
-from comet_graph.runtime.storage.saved import SavedValues
+from comet_graph.runtime.steps.saved import SavedValues
 
 
 def step(function, bounds=None, policy="noise", shape=(4, 64, 64)):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from comet_graph.runtime.bounds.findings import UPSTREAM, Term
-from comet_graph.runtime.bounds.state import LOOSEST, LOOSEST_BELOW, LOOSEST_SMOOTH, TIGHTEST, Bound
+from comet_graph.runtime.storage.bound import LOOSEST, LOOSEST_BELOW, LOOSEST_SMOOTH, TIGHTEST, Bound
 
 _UPSTREAM_PART = 1 / 3  # of the share, for the error that norms and smooth kernels pass upstream, all together
 _HOPELESS_PART = 0.1

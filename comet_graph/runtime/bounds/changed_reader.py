@@ -5,8 +5,8 @@ from torch import Tensor
 
 from comet_graph.runtime.bounds.sampling import noise_like
 from comet_graph.runtime.kernels.base import per_channel
-from comet_graph.runtime.regions.slices import Part, take
 from comet_graph.runtime.storage.sources import Coded, Normalised, NormOutput, Reader, Source
+from comet_graph.runtime.tiles import Part, take
 
 
 class ChangedReader(Reader):

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from comet_graph.runtime.bounds.findings import Findings, Layer
 from comet_graph.runtime.bounds.sampling import sample
-from comet_graph.runtime.bounds.state import LOOSEST, TIGHTEST, Bound
 from comet_graph.runtime.spec import Edge, Policy
+from comet_graph.runtime.storage.bound import LOOSEST, TIGHTEST, Bound
 
 _A = 0.32  # the paper's fitted coefficient
 _OWN_MOMENTUM = 0.9

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from comet_graph.runtime.bounds.state import Bound
+from comet_graph.runtime.storage.bound import Bound
 
 UPSTREAM = ""  # stands in a Term for every weight upstream; its error is relative to the gradient's size
 

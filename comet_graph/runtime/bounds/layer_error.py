@@ -8,7 +8,7 @@ from torch import Tensor
 
 from comet_graph.runtime.kernels.base import energy
 from comet_graph.runtime.kernels.weighted import Conv, Linear, Weighted
-from comet_graph.runtime.regions.slices import Part
+from comet_graph.runtime.tiles import Part
 
 _MOST_OUTPUTS = 32
 _FEWEST_WEIGHTS = 16  # per input channel; with fewer, chance alone makes channels differ

@@ -17,13 +17,13 @@ from comet_graph.runtime.bounds.comet import CometRule
 from comet_graph.runtime.bounds.findings import Findings
 from comet_graph.runtime.bounds.noise import NoiseEstimate, from_version_1
 from comet_graph.runtime.bounds.probe import Probe
-from comet_graph.runtime.bounds.scales import Survey
 from comet_graph.runtime.bounds.spots import Spots
-from comet_graph.runtime.bounds.state import Bound
 from comet_graph.runtime.bounds.step_watch import StepWatch
-from comet_graph.runtime.regions.slices import Part, has_data
 from comet_graph.runtime.spec import Edge, Policy
+from comet_graph.runtime.storage.bound import Bound
+from comet_graph.runtime.storage.scales import Survey
 from comet_graph.runtime.storage.sources import Coded, Normalised
+from comet_graph.runtime.tiles import Part, has_data
 
 STATE_VERSION = 2
 _LONGEST_HISTORY = 512

@@ -7,9 +7,9 @@ from typing import Any
 
 from comet_graph.runtime.bounds.audit import WELL_OVER, Audit, Reading
 from comet_graph.runtime.bounds.findings import UPSTREAM, Findings, Term
-from comet_graph.runtime.bounds.state import TIGHTEST, Bound
 from comet_graph.runtime.bounds.step_watch import Ending
 from comet_graph.runtime.bounds.variance import Pair, StepSum, pairs_by_weight
+from comet_graph.runtime.storage.bound import TIGHTEST, Bound
 
 _FIRST_ROUND, _LATER_ROUND, _LONGEST_ROUND = 5, 3, 8  # steps in a row that are probed
 _FIRST_GAP, _LONGEST_GAP = 16, 256  # later rounds begin at steps 16, 32, ... and then every 256

@@ -19,13 +19,13 @@ from comet_graph.runtime.bounds.changed_reader import NoisyReader, RepairedReade
 from comet_graph.runtime.bounds.findings import UPSTREAM, Findings, Layer, Term
 from comet_graph.runtime.bounds.layer_error import LayerTile, emphasis
 from comet_graph.runtime.bounds.sampling import noise_like, sample
-from comet_graph.runtime.bounds.state import Bound
 from comet_graph.runtime.kernels.base import Gradients, Inputs, energy, other_than_channels, per_channel
 from comet_graph.runtime.kernels.norms import LiveNorm
 from comet_graph.runtime.kernels.weighted import Conv, Weighted
-from comet_graph.runtime.regions.runner import StepRunner
-from comet_graph.runtime.regions.slices import Part, moved
+from comet_graph.runtime.runner import StepRunner
+from comet_graph.runtime.storage.bound import Bound
 from comet_graph.runtime.storage.sources import Coded, Kept, Normalised, Reader, Source
+from comet_graph.runtime.tiles import Part, moved
 
 _SIDE_BRANCH = 16  # a gradient this many times smaller than the one it comes from is followed through its layers
 

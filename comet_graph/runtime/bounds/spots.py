@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from comet_graph import codec
-from comet_graph.runtime.regions.slices import Part
+from comet_graph.runtime.tiles import Part
 
 _PER_TILE = 4096
 _SPARSEST = 256

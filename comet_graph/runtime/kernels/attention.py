@@ -21,7 +21,7 @@ from comet_graph.runtime.kernels.base import (
     named,
     padded,
 )
-from comet_graph.runtime.regions.slices import Part
+from comet_graph.runtime.tiles import Part
 
 
 @named("attention")

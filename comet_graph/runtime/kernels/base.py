@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 import torch
 from torch import Tensor
 
-from comet_graph.runtime.regions.slices import Part, Span
+from comet_graph.runtime.tiles import Part, Span
 
 Inputs = Sequence[Any]  # tensors, with None for an omitted optional input
 Gradients = Sequence[Tensor | None]

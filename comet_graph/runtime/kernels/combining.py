@@ -17,7 +17,7 @@ from comet_graph.runtime.kernels.base import (
     Shape,
     named,
 )
-from comet_graph.runtime.regions.slices import Part
+from comet_graph.runtime.tiles import Part
 
 
 @named("add")

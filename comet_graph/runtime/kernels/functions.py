@@ -11,7 +11,7 @@ from torch import Tensor
 from comet_graph.runtime.kernels.base import Axes, Gradients, Inputs, Pointwise, Shape, named
 from comet_graph.runtime.kernels.smooth import Smooth
 from comet_graph.runtime.kernels.windows import Cropped, linear_backward
-from comet_graph.runtime.regions.slices import Part, Span
+from comet_graph.runtime.tiles import Part, Span
 
 
 @named("function")

@@ -16,7 +16,7 @@ from comet_graph.runtime.kernels.base import (
     Pointwise,
     named,
 )
-from comet_graph.runtime.regions.slices import Chunks, Part, take, unpacked
+from comet_graph.runtime.tiles import Chunks, Part, take, unpacked
 
 
 class Gate(Pointwise):

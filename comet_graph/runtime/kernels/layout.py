@@ -12,7 +12,7 @@ from torch import Tensor
 
 from comet_graph.runtime.kernels.base import Axes, Gradients, Inputs, Kernel, Pointwise, Shape, named, torch_padding
 from comet_graph.runtime.kernels.windows import linear_backward
-from comet_graph.runtime.regions.slices import Part, Span, cut, moved, shape_of
+from comet_graph.runtime.tiles import Part, Span, cut, moved, shape_of
 
 
 @named("concat")

@@ -26,8 +26,8 @@ from comet_graph.runtime.kernels.base import (
     per_channel,
 )
 from comet_graph.runtime.kernels.smooth import GroupNorm
-from comet_graph.runtime.regions.slices import Part, joined, take
 from comet_graph.runtime.running_statistics import momentum_now
+from comet_graph.runtime.tiles import Part, joined, take
 
 _norm_backward = torch.ops.aten.native_batch_norm_backward.default
 

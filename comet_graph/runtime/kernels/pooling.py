@@ -21,7 +21,7 @@ from comet_graph.runtime.kernels.base import (
     torch_padding,
 )
 from comet_graph.runtime.kernels.windows import Cropped, Window, linear_backward
-from comet_graph.runtime.regions.slices import WHOLE, Chunks, Part, Span, shape_of, take
+from comet_graph.runtime.tiles import WHOLE, Chunks, Part, Span, shape_of, take
 
 
 @named("max_pool")

@@ -11,7 +11,7 @@ from torch import Tensor
 from comet_graph.runtime.kernels.base import Axes, Gradients, Inputs, Kernel, Shape, first_only, named
 from comet_graph.runtime.operators.common import along
 from comet_graph.runtime.operators.resize import Interpolation, blend, scaled_sizes
-from comet_graph.runtime.regions.slices import Part, Span
+from comet_graph.runtime.tiles import Part, Span
 
 _Scaling = tuple[Interpolation, int, int, float]  # and the input's length, the output's, and the scale
 

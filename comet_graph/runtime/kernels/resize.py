@@ -12,7 +12,7 @@ from torch import Tensor
 
 from comet_graph.runtime.kernels.base import Axes, Gradients, Inputs, Kernel, Shape, named
 from comet_graph.runtime.kernels.windows import linear_backward
-from comet_graph.runtime.regions.slices import Part, Span
+from comet_graph.runtime.tiles import Part, Span
 
 _CUBIC = -0.75  # torch's coefficient
 

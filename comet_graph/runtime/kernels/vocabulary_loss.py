@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from comet_graph.runtime.kernels.base import Gradients, Inputs, Kernel, Shape, named, padded
-from comet_graph.runtime.regions.slices import Part, least_tile_bytes, split, tensor_bytes
+from comet_graph.runtime.tiles import Part, least_tile_bytes, split, tensor_bytes
 
 _TILES_OF_LOGITS = 2  # in a device's smallest tiles
 _SHARE_OF_GRADIENT = 1 / 4  # a tile may be this large beside the weight's gradient, which it is added to

@@ -24,7 +24,7 @@ from comet_graph.runtime.kernels.base import (
     torch_padding,
 )
 from comet_graph.runtime.kernels.windows import Cropped, Window
-from comet_graph.runtime.regions.slices import Part, Span
+from comet_graph.runtime.tiles import Part, Span
 
 _LEAST_ROWS, _LEAST_FEATURES = 256, 16
 _HEAVY = 8  # a weight with this many times its input's elements

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from comet_graph.runtime.kernels.base import Gradients, Inputs, Kernel, channels_last
-from comet_graph.runtime.regions.slices import Part, Span, cut, moved, shifted
+from comet_graph.runtime.tiles import Part, Span, cut, moved, shifted
 
 
 class Window(NamedTuple):

@@ -10,13 +10,12 @@ from torch import Tensor
 from comet_graph import codec
 from comet_graph.codec import Vector
 from comet_graph.errors import CometError
-from comet_graph.runtime.bounds.spots import Spots
-from comet_graph.runtime.bounds.state import Bound
 from comet_graph.runtime.kernels.base import per_channel
 from comet_graph.runtime.kernels.norms import LiveNorm
-from comet_graph.runtime.regions.runner import StepRunner
-from comet_graph.runtime.regions.slices import Chunks, Part, take, tensor_bytes, unpacked, within
+from comet_graph.runtime.runner import StepRunner
+from comet_graph.runtime.storage.bound import Bound
 from comet_graph.runtime.storage.spill import SpilledItem, SpillStore
+from comet_graph.runtime.tiles import Chunks, Part, take, tensor_bytes, unpacked, within
 
 
 class Source:
@@ -153,7 +152,7 @@ class Coded(Stored):
         self.seed = seed
         self.elements = 0
         self.scales = bound.scales
-        self.spots: Spots | None = None  # on probe steps
+        self.spots: Any = None  # on probe steps
 
     @property
     def expected_bytes(self) -> int:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from comet_graph.runtime.regions.slices import split
+from comet_graph.runtime.tiles import split
 
 _TILES, _LEAST_TOKENS, _MOST_TOKENS = 12, 32, 256  # with that many, reading the weight again costs little
 

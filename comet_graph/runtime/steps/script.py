@@ -8,11 +8,11 @@ import torch
 from comet_graph.runtime.kernels.base import Kernel, Shape
 from comet_graph.runtime.kernels.norms import LiveNorm
 from comet_graph.runtime.kernels.weighted import Weighted
-from comet_graph.runtime.regions.chains import find_chains
-from comet_graph.runtime.regions.runner import StepRunner
-from comet_graph.runtime.regions.schedule import Schedule
-from comet_graph.runtime.regions.slices import Part, shape_of
-from comet_graph.runtime.regions.tiling import Action, Tiling
+from comet_graph.runtime.runner import StepRunner
+from comet_graph.runtime.steps.chains import find_chains
+from comet_graph.runtime.steps.schedule import Schedule
+from comet_graph.runtime.steps.tiling import Action, Tiling
+from comet_graph.runtime.tiles import Part, shape_of
 
 
 class Saving(NamedTuple):

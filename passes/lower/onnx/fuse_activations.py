@@ -10,7 +10,7 @@ import onnx_ir as ir
 from comet_graph.ir.editing import Editor, KernelNode
 from comet_graph.ir.generic.attributes import keywords
 from comet_graph.ir.queries import fusable, is_a, operands, optional_operand, sizes
-from comet_graph.passes.lower.algebra import Polynomial, close, equals, expand, expand_node, variables
+from comet_graph.passes.lower.onnx.algebra import Polynomial, close, equals, expand, expand_node, variables
 
 _TANH_GELU = math.sqrt(2 / math.pi)
 

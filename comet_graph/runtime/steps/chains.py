@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from comet_graph.runtime.kernels.base import Kernel
 from comet_graph.runtime.kernels.norms import LiveNorm
-from comet_graph.runtime.regions.schedule import Schedule
-from comet_graph.runtime.regions.tiling import Tiling
 from comet_graph.runtime.spec import Step
+from comet_graph.runtime.steps.schedule import Schedule
+from comet_graph.runtime.steps.tiling import Tiling
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,15 @@ from torch import Tensor
 from comet_graph.runtime.bounds.probe import Probe, StepBackward
 from comet_graph.runtime.kernels.base import Gradients, channels_last, per_channel
 from comet_graph.runtime.kernels.norms import BatchNorm, LiveNorm
-from comet_graph.runtime.regions.assembly import Collector, Pieces
-from comet_graph.runtime.regions.chains import Chain
-from comet_graph.runtime.regions.forward import Run
-from comet_graph.runtime.regions.fused import FusedGradient, FusedNorm
-from comet_graph.runtime.regions.runner import StepRunner
-from comet_graph.runtime.regions.script import Reversal
-from comet_graph.runtime.regions.slices import WHOLE, Part, address, empty_like, shape_of, take
-from comet_graph.runtime.regions.tiling import Tile
+from comet_graph.runtime.runner import StepRunner
+from comet_graph.runtime.steps.assembly import Collector, Pieces
+from comet_graph.runtime.steps.chains import Chain
+from comet_graph.runtime.steps.forward import Run
+from comet_graph.runtime.steps.fused import FusedGradient, FusedNorm
+from comet_graph.runtime.steps.script import Reversal
+from comet_graph.runtime.steps.tiling import Tile
 from comet_graph.runtime.storage.sources import Reader
+from comet_graph.runtime.tiles import WHOLE, Part, address, empty_like, shape_of, take
 
 
 class Backward:

@@ -13,14 +13,14 @@ from torch.nn import Parameter
 from comet_graph.errors import CometError
 from comet_graph.runtime.bounds.manager import Pass
 from comet_graph.runtime.kernels.norms import LiveNorm
-from comet_graph.runtime.regions.backward import Backward, traced_gradients
-from comet_graph.runtime.regions.forward import Run
-from comet_graph.runtime.regions.schedule import schedule_for
-from comet_graph.runtime.regions.slices import Part, address, has_data
 from comet_graph.runtime.spec import Budget, Edge, Region
-from comet_graph.runtime.storage.saved import SavedValues
+from comet_graph.runtime.steps.backward import Backward, traced_gradients
+from comet_graph.runtime.steps.forward import Run
+from comet_graph.runtime.steps.saved import SavedValues
+from comet_graph.runtime.steps.schedule import schedule_for
 from comet_graph.runtime.storage.sources import Coded, Kept, Normalised, Source, Stored
 from comet_graph.runtime.storage.spill import SpillStore
+from comet_graph.runtime.tiles import Part, address, has_data
 from comet_graph.runtime.transfers import moved_to
 
 _AS_IT_IS = contextlib.nullcontext()

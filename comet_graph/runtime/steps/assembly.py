@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from comet_graph.runtime.regions.slices import (
+from comet_graph.runtime.steps.tiling import Tiling
+from comet_graph.runtime.tiles import (
     Part,
     Span,
     address,
@@ -18,7 +19,6 @@ from comet_graph.runtime.regions.slices import (
     take,
     tensor_bytes,
 )
-from comet_graph.runtime.regions.tiling import Tiling
 
 
 class Collector:

@@ -5,8 +5,8 @@ import onnx_ir as ir
 from comet_graph.ir.editing import Editor, KernelNode
 from comet_graph.ir.generic.attributes import keywords
 from comet_graph.ir.queries import fusable, is_a, made_by, operands, rank, sizes
-from comet_graph.passes.lower.algebra import expand, variables
-from comet_graph.passes.lower.fuse_padding import constant_padding
+from comet_graph.passes.lower.onnx.algebra import expand, variables
+from comet_graph.passes.lower.onnx.fuse_padding import constant_padding
 
 _RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
 

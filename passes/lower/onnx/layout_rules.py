@@ -11,7 +11,7 @@ import onnx_ir as ir
 from comet_graph.ir.editing import Editor, KernelNode, prune_upstream
 from comet_graph.ir.generic.attributes import TORCH_TYPES, keywords
 from comet_graph.ir.queries import is_a, is_used, nodes_of, operand, optional_operand, rank, sizes
-from comet_graph.passes.lower.fuse_padding import padding_of
+from comet_graph.passes.lower.onnx.fuse_padding import padding_of
 
 _TO_THE_END = 2**31 - 1  # exporters write the largest integer for an open end
 

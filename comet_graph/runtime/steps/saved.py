@@ -19,9 +19,9 @@ from comet_graph import codec
 from comet_graph.codec.packed import FLOAT_TYPES
 from comet_graph.errors import CometError
 from comet_graph.runtime.bounds.manager import Pass
-from comet_graph.runtime.regions.slices import address, has_data, tensor_bytes
 from comet_graph.runtime.spec import Edge
 from comet_graph.runtime.storage.tolerance import NodeKind, Tolerance, kind_of
+from comet_graph.runtime.tiles import address, has_data, tensor_bytes
 
 UNCAPTURED = "(uncaptured)"  # stands for the submodule in the names of what a module saves outside its graphs
 LEAST_BYTES = 16 * 2**10  # a smaller value isn't worth the calls

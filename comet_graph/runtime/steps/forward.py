@@ -8,15 +8,15 @@ from torch import Tensor
 
 from comet_graph.errors import CometError
 from comet_graph.runtime.kernels.norms import LiveNorm
-from comet_graph.runtime.regions.assembly import Collector
-from comet_graph.runtime.regions.chains import Chain
-from comet_graph.runtime.regions.fused import FusedNorm
-from comet_graph.runtime.regions.schedule import Schedule
-from comet_graph.runtime.regions.script import script_for
-from comet_graph.runtime.regions.slices import Part, address, cut, joined, shifted, take
-from comet_graph.runtime.regions.tiling import Action, Tile, Tiling, tiling_for
 from comet_graph.runtime.spec import Region
+from comet_graph.runtime.steps.assembly import Collector
+from comet_graph.runtime.steps.chains import Chain
+from comet_graph.runtime.steps.fused import FusedNorm
+from comet_graph.runtime.steps.schedule import Schedule
+from comet_graph.runtime.steps.script import script_for
+from comet_graph.runtime.steps.tiling import Action, Tile, Tiling, tiling_for
 from comet_graph.runtime.storage.sources import Derived, Kept, Normalised, NormOutput, Shared, Source, Stored
+from comet_graph.runtime.tiles import Part, address, cut, joined, shifted, take
 
 
 class Storage(Protocol):

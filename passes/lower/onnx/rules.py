@@ -14,7 +14,7 @@ from comet_graph.ir.facts import Facts
 from comet_graph.ir.generic.attributes import keywords
 from comet_graph.ir.generic.calls import find_operator
 from comet_graph.ir.queries import either_order, made_by, operands, optional_operand, permutation, rank, sizes
-from comet_graph.passes.lower import onnx_window_rules
+from comet_graph.passes.lower.onnx import window_rules
 
 Rule = Callable[[Editor, ir.Node], KernelNode | None]
 
@@ -242,9 +242,9 @@ RULES: dict[str, tuple[str, Rule]] = {
     "GroupNormalization": ("group_norm", _group_norm),
     "InstanceNormalization": ("group_norm", _group_norm),
     "LRN": ("lrn", _lrn),
-    "Conv": ("conv", onnx_window_rules.conv),
-    "ConvTranspose": ("conv_transpose, slice", onnx_window_rules.conv_transpose),
-    "MaxPool": ("max_pool", onnx_window_rules.max_pool),
-    "AveragePool": ("avg_pool", onnx_window_rules.avg_pool),
-    "Resize": ("resize, resample", onnx_window_rules.resize),
+    "Conv": ("conv", window_rules.conv),
+    "ConvTranspose": ("conv_transpose, slice", window_rules.conv_transpose),
+    "MaxPool": ("max_pool", window_rules.max_pool),
+    "AveragePool": ("avg_pool", window_rules.avg_pool),
+    "Resize": ("resize, resample", window_rules.resize),
 }

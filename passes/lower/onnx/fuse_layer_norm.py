@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from comet_graph.ir.editing import Editor, KernelNode
 from comet_graph.ir.queries import either_order, fusable, is_a, made_by, operands, rank, sizes
-from comet_graph.passes.lower.algebra import equals, expand_node, variables
-from comet_graph.passes.lower.onnx_rules import mean_axes
+from comet_graph.passes.lower.onnx.algebra import equals, expand_node, variables
+from comet_graph.passes.lower.onnx.rules import mean_axes
 
 _MEANS = ("ReduceMean", "GlobalAveragePool")
 

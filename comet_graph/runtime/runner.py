@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from comet_graph.runtime.geometry import StepGeometry
 from comet_graph.runtime.kernels.base import Inputs, Kernel, Shape
-from comet_graph.runtime.regions.geometry import StepGeometry
-from comet_graph.runtime.regions.slices import Part, shape_of
+from comet_graph.runtime.tiles import Part, shape_of
 
 
 class StepRunner:

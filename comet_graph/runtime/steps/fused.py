@@ -13,10 +13,10 @@ from comet_graph import codec
 from comet_graph.runtime.kernels.base import Inputs
 from comet_graph.runtime.kernels.gates import Gate
 from comet_graph.runtime.kernels.norms import LiveNorm
-from comet_graph.runtime.regions.chains import Chain
-from comet_graph.runtime.regions.runner import StepRunner
-from comet_graph.runtime.regions.slices import WHOLE, Part, take
+from comet_graph.runtime.runner import StepRunner
+from comet_graph.runtime.steps.chains import Chain
 from comet_graph.runtime.storage.sources import Normalised, NormOutput, Reader, Source
+from comet_graph.runtime.tiles import WHOLE, Part, take
 
 Term = tuple[Tensor, bool]  # a share of a gradient, and whether nothing else sees its memory
 

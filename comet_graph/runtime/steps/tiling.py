@@ -13,10 +13,10 @@ from typing import Any
 from torch import Tensor
 
 from comet_graph.errors import CometError
+from comet_graph.runtime.geometry import StepGeometry, choose_axes
 from comet_graph.runtime.kernels.base import Shape
-from comet_graph.runtime.regions.geometry import StepGeometry, choose_axes
-from comet_graph.runtime.regions.slices import WHOLE, Part, Span, split, tensor_bytes, tile_counts, weight_traffic
 from comet_graph.runtime.spec import Region
+from comet_graph.runtime.tiles import WHOLE, Part, Span, split, tensor_bytes, tile_counts, weight_traffic
 
 _MOST_CACHED = 32  # sets of shapes per region
 _BEYOND = 2**62

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from comet_graph.ir.editing import Editor, KernelNode
 from comet_graph.ir.generic.attributes import keywords
 from comet_graph.ir.queries import either_order, fusable, is_a, made_by, operands, optional_operand, rank, sizes
-from comet_graph.passes.lower.algebra import unscaled
+from comet_graph.passes.lower.onnx.algebra import unscaled
 
 _MASKED = -1e30  # a fill value that no score survives being added to
 

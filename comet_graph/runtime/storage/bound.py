@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from comet_graph.runtime.bounds.scales import Scales
+from comet_graph.runtime.storage.scales import Scales
 
 # Relative bounds stay in this range, whatever the gradients do: about 16 bits a value to about 1.
 TIGHTEST = 5e-5

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 
 from comet_graph.runtime.kernels.base import Shape
-from comet_graph.runtime.regions.slices import Part
 from comet_graph.runtime.spec import Step
+from comet_graph.runtime.tiles import Part
 
 
 class StepGeometry:

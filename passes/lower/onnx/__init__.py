@@ -1,0 +1,1 @@
+"""Fusions of ONNX operators, and their rules for becoming kernels."""
