@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from comet_graph import codec
 from comet_graph.codec import backends, cuda, reference
 from comet_graph.codec.cuda import backend, device, overflow, scratch
+from comet_graph.codec.grid import SAMPLE
 from comet_graph.codec.packed import Buffer
 
 BITS_PER_VALUE = 3.3  # what the stand-in reports as a code's size; docs/codec.md measures it on photographs
@@ -180,6 +181,8 @@ class _CountedBackend:
                 newest = result.collector._outstanding[-1]
                 result.collector._report_values[2 * newest.slot] = 32 + 4 * int(newest.elements * BITS_PER_VALUE / 32)
             gpu.bytes += sum(map(_size, (*arguments, result)))
+            if function is cuda.typical_step:  # reads a sector of 32 bytes for each element of its sample
+                gpu.bytes -= max(_size(arguments[0]) - 32 * SAMPLE, 0)
             gpu.seconds_left_out += time.process_time() - start
             return result
 

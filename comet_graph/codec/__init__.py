@@ -21,6 +21,7 @@ from comet_graph.codec.norms import (
 )
 from comet_graph.codec.packed import CODERS, Packed, PackedBits
 from comet_graph.codec.seeds import mix, spaced
+from comet_graph.codec.typical import typical_step
 from comet_graph.codec.vectors import Moments, NormSettings, Vector
 from comet_graph.codec.window import Window
 
@@ -57,6 +58,7 @@ __all__ = [
     "rms_step",
     "spaced",
     "statistics",
+    "typical_step",
     "unpack_mask",
     "unpack_offsets",
 ]

@@ -38,6 +38,10 @@ class Backend(Protocol):
 
     def rms_step(self, x: Tensor, factor: float) -> Tensor | float: ...
 
+    def typical_step(
+        self, x: Tensor, factor: float, scales: Tensor | None, most: Tensor | float, most_by_size: float
+    ) -> Tensor | float: ...
+
     def pack_mask(self, x: Tensor, words: Tensor) -> None:
         """x is bool or floating point. Fills all of `words`."""
 

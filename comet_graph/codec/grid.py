@@ -15,8 +15,9 @@ COUNTER_FACTOR = 0x9E3779B1
 MIX_FACTORS = (0x85EBCA6B, 0xC2B2AE35)
 
 LEAST_RMS = 1e-30  # keeps the step of an all-zero tensor usable
+SAMPLE, REACH = 1024, 16  # see typical.py
 
-_LARGEST_STEP = float(np.finfo(np.float32).max)
+LARGEST_STEP = float(np.finfo(np.float32).max)
 _SMALLEST_STEP = 2.0**-120  # below this, half a step and its reciprocal leave float32's normal range
 
 
@@ -85,5 +86,5 @@ def _towards_zero(step: float) -> float:
         return step
     if abs(step) < _SMALLEST_STEP:
         return 0.0
-    fraction, exponent = math.frexp(max(-_LARGEST_STEP, min(step, _LARGEST_STEP)))
+    fraction, exponent = math.frexp(max(-LARGEST_STEP, min(step, LARGEST_STEP)))
     return math.ldexp(math.trunc(fraction * 2**24), exponent - 24)

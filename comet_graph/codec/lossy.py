@@ -7,8 +7,8 @@ from torch import Tensor
 
 from comet_graph.codec import backends
 from comet_graph.codec.grid import Grid, Symbols, channel_values
-from comet_graph.codec.layout import Rows, dense, layout_of
-from comet_graph.codec.packed import CODERS, FLOAT_TYPES, FORMAT_VERSION, Buffer, Packed, check_addressable
+from comet_graph.codec.layout import Rows, layout_of
+from comet_graph.codec.packed import CODERS, FORMAT_VERSION, Buffer, Packed, check_addressable, dense_floats
 from comet_graph.errors import CometError
 
 
@@ -36,7 +36,7 @@ def encode(x: Tensor, grid: Grid, coder: str = "blocks", site: Hashable = None) 
     """
     if coder not in CODERS:
         raise CometError(f"There is no coder {coder!r}. Choose from {', '.join(CODERS)}.")
-    x = _dense_floats(x)
+    x = dense_floats(x)
     grid = grid.fitted(x)
     layout = layout_of(x.shape, x.stride(), grid.per_channel)
     check_addressable(layout, x.element_size())
@@ -80,7 +80,7 @@ def decode(
 
 def statistics(x: Tensor) -> Tensor:
     """The RMS, the non-zero share and the largest size of x's finite values, as float32 on x's device."""
-    x = _dense_floats(x)
+    x = dense_floats(x)
     if not x.numel():
         return x.new_zeros(3, dtype=torch.float32)
     return backends.backend_for(x).statistics(x)
@@ -88,12 +88,5 @@ def statistics(x: Tensor) -> Tensor:
 
 def rms_step(x: Tensor, factor: float) -> Tensor | float:
     """A grid's step of `factor` times the RMS, in one launch. It stays on x's device unless that is the CPU."""
-    x = _dense_floats(x)
+    x = dense_floats(x)
     return backends.backend_for(x).rms_step(x, factor) if x.numel() else factor
-
-
-def _dense_floats(x: Tensor) -> Tensor:
-    if not isinstance(x, Tensor) or x.dtype not in FLOAT_TYPES:
-        found = x.dtype if isinstance(x, Tensor) else type(x).__name__
-        raise CometError(f"The codec takes float16, bfloat16, float32 and float64 tensors, not {found}.")
-    return dense(x)

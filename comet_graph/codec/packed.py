@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from comet_graph.codec.grid import Grid
-from comet_graph.codec.layout import Layout
+from comet_graph.codec.layout import Layout, dense
 from comet_graph.codec.window import Window
 from comet_graph.errors import CometError
 
@@ -27,6 +27,13 @@ PLANES_ONLY, FROM_LOWEST, FROM_BLEND, FROM_PREVIOUS = range(4)
 
 # What a rectified positive value becomes if it rounds to 0. These survive flush-to-zero arithmetic.
 TINY = {torch.float16: 2.0**-24, torch.bfloat16: 2.0**-126, torch.float32: 2.0**-126, torch.float64: 2.0**-1022}
+
+
+def dense_floats(x: Tensor) -> Tensor:
+    if not isinstance(x, Tensor) or x.dtype not in FLOAT_TYPES:
+        found = x.dtype if isinstance(x, Tensor) else type(x).__name__
+        raise CometError(f"The codec takes float16, bfloat16, float32 and float64 tensors, not {found}.")
+    return dense(x)
 
 
 def largest_size(layout: Layout, item_size: int) -> int:

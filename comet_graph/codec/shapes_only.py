@@ -25,6 +25,10 @@ def rms_step(x: Tensor, factor: float) -> Tensor:
     return x.new_empty(1, dtype=torch.float32)
 
 
+def typical_step(x: Tensor, factor: float, scales: Tensor | None, *limits: object) -> Tensor:
+    return x.new_empty(1 if scales is None else scales.numel(), dtype=torch.float32)
+
+
 def moments(x: Tensor) -> Moments:
     return Moments(x.new_empty(x.shape[1], dtype=torch.float32), x.new_empty(x.shape[1], dtype=torch.float32))
 

@@ -18,6 +18,7 @@ TYPES = {
     "encode.cu": FLOATS,
     "decode.cu": FLOATS,
     "statistics.cu": FLOATS,
+    "typical.cu": FLOATS,
     "norm_forward.cu": FLOATS,
     "norm_backward.cu": FLOATS,
     "norm_vectors.cu": (torch.float32,),

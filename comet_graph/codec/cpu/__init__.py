@@ -23,6 +23,7 @@ from comet_graph.codec.cpu.norm_launch import (
     normalise,
     normalise_and_encode,
 )
+from comet_graph.codec.cpu.typical import typical_step
 
 __all__ = [
     "activate",
@@ -43,6 +44,7 @@ __all__ = [
     "pack_offsets",
     "rms_step",
     "statistics",
+    "typical_step",
     "unpack_mask",
     "unpack_offsets",
 ]

@@ -14,6 +14,7 @@ from comet_graph.codec.cuda.backend import (
     release_scratch,
     rms_step,
     statistics,
+    typical_step,
     unpack_mask,
     unpack_offsets,
 )
@@ -48,6 +49,7 @@ __all__ = [
     "release_scratch",
     "rms_step",
     "statistics",
+    "typical_step",
     "unpack_mask",
     "unpack_offsets",
 ]

@@ -88,6 +88,17 @@ def rms_step(x: Tensor, factor: float) -> Tensor:
     return reference.rms_step(x, factor) if x.dtype == torch.float64 else _statistics(x, factor)[3]
 
 
+def typical_step(x: Tensor, factor: float, scales: Tensor | None, most: Tensor | float, most_by_size: float) -> Tensor:
+    if x.dtype == torch.float64:
+        return reference.typical_step(x, factor, scales, most, most_by_size)
+    address, channels = (0, 1) if scales is None else (scales.data_ptr(), scales.numel())
+    most_at, most = (most.data_ptr(), 0.0) if isinstance(most, Tensor) else (0, most)
+    out = x.new_empty(channels, dtype=torch.float32)
+    job = (x.data_ptr(), x.numel(), address, channels, x.stride(1) if channels > 1 else 1, most_at, out.data_ptr())
+    collector_for(x.device).device.launch(jobs.TYPICAL_STEP, x.dtype, 1, *job, factor, most, most_by_size)
+    return out
+
+
 def _statistics(x: Tensor, factor: float) -> Tensor:
     collector, warps = collector_for(x.device), min(_stretches(x), _STATISTICS_WARPS)
     tallies, out = x.new_empty(warps * TALLY_BYTES, dtype=torch.uint8), x.new_empty(4, dtype=torch.float32)

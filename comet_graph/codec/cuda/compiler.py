@@ -7,7 +7,7 @@ import torch
 from cupy.cuda import nvrtc
 
 from comet_graph.codec import packed
-from comet_graph.codec.grid import COUNTER_FACTOR, LEAST_RMS, MIX_FACTORS, Symbols
+from comet_graph.codec.grid import COUNTER_FACTOR, LEAST_RMS, MIX_FACTORS, REACH, SAMPLE, Symbols
 from comet_graph.codec.vectors import Vector
 from comet_graph.errors import CometError
 
@@ -48,6 +48,8 @@ def definitions(dtype: torch.dtype) -> list[str]:
         "COUNTER_FACTOR": f"{COUNTER_FACTOR}u",
         "FIRST_MIX_FACTOR": f"{MIX_FACTORS[0]}u",
         "SECOND_MIX_FACTOR": f"{MIX_FACTORS[1]}u",
+        "SAMPLE": SAMPLE,
+        "REACH": REACH,
         "WARPS": WARPS,
         "VECTORS": VECTORS,
         "GROUPS": GROUPS,

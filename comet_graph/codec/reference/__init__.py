@@ -13,6 +13,7 @@ from comet_graph.codec.reference.norms import (
     normalise_and_encode,
 )
 from comet_graph.codec.reference.tensors import decode, encode, rms_step, statistics
+from comet_graph.codec.reference.typical import typical_step
 
 __all__ = [
     "activate",
@@ -32,6 +33,7 @@ __all__ = [
     "pack_offsets",
     "rms_step",
     "statistics",
+    "typical_step",
     "unpack_mask",
     "unpack_offsets",
 ]
