@@ -23,6 +23,13 @@ from comet_graph.runtime.kernels.base import (
 )
 from comet_graph.runtime.tiles import Part
 
+_IS_ENABLED = {
+    SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
+    SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
+    SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
+    SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled,
+}
+
 
 @named("attention")
 @dataclass
@@ -42,6 +49,7 @@ class Attention(Kernel):
     def __post_init__(self) -> None:
         self.indivisible = self.dropout > 0  # only one call for everything draws what plain PyTorch would
         self.random_state: Tensor | None = None
+        self.backend: SDPBackend | None = None  # each draws another mask from the same state
 
     def reads(self, needs: Sequence[bool]) -> Sequence[int]:
         return range(len(needs))
@@ -56,6 +64,9 @@ class Attention(Kernel):
         if axis != len(output) - 2 or (self.causal and shapes[0][-2] > shapes[1][-2]):
             return None
         return [len(shapes[0]) - 2, None, None, *(broadcast_axis(axis, mask, output) for mask in shapes[3:])]
+
+    def arrange(self, position: int, tensor: Tensor) -> Tensor:
+        return _in_rows(tensor)
 
     def forward(self, part: Part, inputs: Inputs) -> Tensor:
         if self.has_backward and self.training and self.dropout and not inputs[0].is_meta:
@@ -84,9 +95,7 @@ class Attention(Kernel):
         (start, stop), (query, key, value, mask) = part.span, padded(inputs, 4)
         key, value = key[..., :stop, :], value[..., :stop, :]
         if mask is None and query.is_cuda:
-            from torch.nn.attention.bias import causal_lower_right  # slow to import
-
-            return self._attend(query, key, value, causal_lower_right(stop - start, stop), False)
+            return self._attend(query, key, value, _lower_right(stop - start, stop), False)
         seen = query.new_ones((stop - start, stop), dtype=torch.bool).tril_(start)
         if mask is not None:
             mask = mask[..., :stop]
@@ -97,10 +106,31 @@ class Attention(Kernel):
         grouped = query.dim() == key.dim() == 4 and key.shape[1] < query.shape[1]
         if grouped and not query.is_cpu:  # only some of CUDA's fused kernels share heads
             key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-        ratio, shares = self.dropout if self.training else 0.0, grouped and query.is_cpu
-        return F.scaled_dot_product_attention(
-            query, key, value, mask, ratio, causal, scale=self.scale, enable_gqa=shares
-        )
+        tensors: Inputs = [x if x is None else _in_rows(x) for x in (query, key, value, mask)]
+        options: dict[str, Any] = {
+            "dropout_p": self.dropout if self.training else 0.0,
+            "is_causal": causal,
+            "scale": self.scale,
+            "enable_gqa": grouped and query.is_cpu,
+        }
+        if self.random_state is None or query.device.type not in ("cpu", "cuda"):
+            return F.scaled_dot_product_attention(*tensors, **options)
+        with self._same_backend(tensors, options):
+            return F.scaled_dot_product_attention(*tensors, **options)
+
+    def _same_backend(self, tensors: Inputs, options: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
+        """Holds forward and every replay to the back end that plain PyTorch's forward would pick."""
+        if self.backend is None:
+            with torch.enable_grad():
+                needs = map(bool, padded(self.needs, 4))
+                leaves = [
+                    x if x is None else x.detach().requires_grad_(need) for x, need in zip(tensors, needs, strict=True)
+                ]
+                self.backend = SDPBackend(torch._fused_sdp_choice(*leaves, **options))
+        is_enabled = self.backend in _IS_ENABLED and _IS_ENABLED[self.backend]()
+        if is_enabled and torch._fused_sdp_choice(*tensors, **options) == int(self.backend):
+            return contextlib.nullcontext()  # the switches are shared by all threads, so leave them if we can
+        return sdpa_kernel(self.backend)
 
 
 @named("rotary")
@@ -132,6 +162,20 @@ class Rotary(Pointwise):
             return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
         first, second = x.chunk(2, -1)
         return torch.cat([-second, first], -1)
+
+
+def _in_rows(x: Tensor) -> Tensor:
+    """The fused kernels take nothing whose last dimension has gaps."""
+    return x.contiguous() if x.dim() and x.stride(-1) > 1 else x
+
+
+def _lower_right(queries: int, keys: int) -> Tensor:
+    """PyTorch's `causal_lower_right` would allocate 8 unused bytes on the host for each score."""
+    from torch.nn.attention.bias import CausalBias, CausalVariant  # slow to import
+
+    bias = torch.empty(0, device="cpu").as_subclass(CausalBias)
+    CausalBias.__init__(bias, CausalVariant.LOWER_RIGHT, queries, keys)
+    return bias
 
 
 def _random_state(device: torch.device) -> Tensor:
