@@ -24,6 +24,11 @@ class Edge:
     bound: float = 0.1  # where the bound starts, in units of the RMS or of the standard deviation
     pinned: bool = False  # the user's bound: absolute, and never moved
     offload: bool = False
+    # Limits on a relative bound, from what reads the value. They cost bytes where its scale would hide what matters.
+    cap: float = 0.0  # the largest error, whatever the value's size; 0 is no limit
+    cap_by_size: float = 0.0  # the same for the error times that size, as it enters attention's scores
+    norm_axes: Sequence[int] = ()  # a norm takes statistics over these, so the quietest row limits the error
+    norm_groups: int = 1  # into which that norm splits dimension 1
 
 
 @dataclass(frozen=True)
