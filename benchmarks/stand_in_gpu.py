@@ -25,6 +25,7 @@ from comet_graph.codec.grid import SAMPLE
 from comet_graph.codec.packed import Buffer
 
 BITS_PER_VALUE = 3.3  # what the stand-in reports as a code's size; docs/codec.md measures it on photographs
+HOST_BYTES = 128 * 2**30  # free beside each GPU
 _NARROW = {"conv2d", "conv3d", "convolution", "linear", "matmul", "addmm", "bmm", "scaled_dot_product_attention"}
 _WIDE = {"layer_norm", "group_norm", "softmax", "log_softmax", "cross_entropy"}
 _READ_BACK = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2"}
@@ -178,7 +179,7 @@ class _CountedBackend:
         def counted(*arguments: Any) -> Any:
             result, start = function(*arguments), time.process_time()
             if isinstance(result, scratch.LateBuffer):
-                newest = result.collector._outstanding[-1]
+                newest = result.collector.outstanding[-1]
                 result.collector._report_values[2 * newest.slot] = 32 + 4 * int(newest.elements * BITS_PER_VALUE / 32)
             gpu.bytes += sum(map(_size, (*arguments, result)))
             if function is cuda.typical_step:  # reads a sector of 32 bytes for each element of its sample
@@ -215,10 +216,11 @@ def stand_in_gpu() -> Iterator[Gpu]:
         (backend, "_collectors", {}),
         (device, "driver", gpu),
         (device, "runtime", gpu),
-        (overflow, "runtime", gpu),
+        (overflow, "pinned_bytes", lambda count: torch.empty(count, dtype=torch.uint8, device="cpu")),
+        (overflow, "_free_host_bytes", lambda: HOST_BYTES),
         (device, "compile_source", lambda *arguments: mock.Mock()),
         (device, "_current_stream_handle", lambda index: 0),
-        (scratch, "_pinned_words", lambda count: torch.zeros(count, dtype=torch.int64)),
+        (torch.cuda, "stream", lambda stream: contextlib.nullcontext()),
         (torch.cuda, "current_stream", lambda index: gpu),
         (torch.cuda, "Event", lambda: _Event(gpu)),
         (torch.cuda, "get_device_capability", lambda index: (9, 0)),

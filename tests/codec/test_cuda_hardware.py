@@ -59,6 +59,15 @@ def test_scratch_is_given_back_although_the_host_runs_ahead(x):
     assert peak <= sum(packed.nbytes for packed in held) + rounding + BACKLOG_BYTES + 3 * x.nbytes
 
 
+def test_overflow_into_pinned_memory(x):
+    assert codec.encode(x * 0, codec.Grid(0.2), site="overflows").nbytes < x.nbytes / 100
+    torch.cuda._sleep(BUSY_CYCLES)
+    packed = codec.encode(x, codec.Grid(0.2), site="overflows")
+    assert_close(codec.decode(packed), x)  # from both places
+    assert packed.nbytes > x.nbytes / 10
+    assert_close(codec.decode(packed), x)
+
+
 def test_kernels_run_on_the_current_stream(x):
     side, home = torch.cuda.Stream(), torch.cuda.current_stream()
     late = torch.zeros_like(x)

@@ -91,7 +91,7 @@ def test_a_site_gets_the_room_that_it_needed_before_and_never_waits(gpu, monkeyp
         gpu.catch_up()
         cuda.release_scratch()
         assert rooms == [packed.buffer.data.data_ptr() for packed in held], "a good forecast needs no copy"
-    assert not gpu.waits and len(gpu.managed) == 6
+    assert not gpu.waits and not gpu.slab_bytes()
 
 
 @pytest.mark.parametrize("coder", ["blocks", "entropy"])
@@ -102,7 +102,7 @@ def test_data_that_overflows_its_room_loses_nothing(gpu, scale, coder):
     with cases.using(reference):
         expected = codec.encode(x * scale, Grid(0.2), coder)
     packed = codec.encode(x * scale, Grid(0.2), coder, site="a")
-    assert 4 * packed.buffer.limit < expected.nbytes
+    assert 4 * packed.buffer.storage.limit < expected.nbytes
     assert_holds(packed, x * scale)  # from both places
     gpu.catch_up()
     assert_holds(packed, x * scale)  # and after they were joined
@@ -121,23 +121,48 @@ def test_every_limit_around_the_end_of_the_data(gpu, monkeypatch):
         assert_holds(packed)
 
 
-def test_without_paging_on_demand_a_site_gets_scratch(gpu):
-    gpu.pages_on_demand = False
+@pytest.mark.parametrize("short_of", ["host_bytes", "pinnable_bytes"])
+def test_without_pinned_memory_a_site_gets_scratch(gpu, short_of):
+    setattr(gpu, short_of, 1000)
     learn(gpu, X, ["a"])
-    packed = codec.encode(X, Grid(0.2), site="a")
+    packed = codec.encode(X * 1e30, Grid(0.2), site="a")
     assert allocated(packed) > X.nbytes
-    assert_holds(packed)
+    assert_holds(packed, X * 1e30)
 
 
-def test_an_overflow_is_not_reused_while_another_stream_reads_it(gpu, monkeypatch):
+@pytest.mark.parametrize("short_of", ["host_bytes", "pinnable_bytes"])
+def test_incompressible_data_keeps_within_the_budget_for_overflows(gpu, monkeypatch, short_of):
+    """The budget takes 16 of the 20 overflows."""
+    budget = 16 * X.nbytes
+    monkeypatch.setattr(cuda.overflow, "_SMALLEST_SLAB", X.nbytes)
+    setattr(gpu, short_of, budget / cuda.overflow.HOST_SHARE if short_of == "host_bytes" else budget)
+    learn(gpu, X, range(20))
+    held = []
+    for site in range(20):
+        held.append(codec.encode(X * 1e30 * (site + 1), Grid(0.2), site=site))
+        assert gpu.slab_bytes() <= budget and allocated(held[-1]) < X.nbytes / 2
+    assert len(gpu.waits) == 1 and gpu.waits[0] >= 8, "one wait, with work left for the GPU"
+    for site, packed in enumerate(held):
+        assert_holds(packed, X * 1e30 * (site + 1))
+    gpu.catch_up()
+    cuda.release_scratch()
+    assert not gpu.slab_bytes()
+
+
+def test_an_overflow_outlives_its_code_until_no_stream_can_touch_it(gpu, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda x, stream: None)
-    home, other = gpu.current_stream, Stream(gpu)
+    home, other, guarded = gpu.current_stream, Stream(gpu), []
+    monkeypatch.setattr(cuda.overflow, "guard", lambda block, place: guarded.append(gpu.current_stream))
     learn(gpu, X, ["a"])
     packed = codec.encode(X * 9, Grid(0.2), site="a")
     with gpu.on(other):
         assert_holds(packed, X * 9)
-    del packed
-    assert home.waited_for == [other]
+        del packed
+        cuda.release_scratch()
+        assert gpu.slab_bytes(), "the encoder may still be running"
+        gpu.catch_up()
+        cuda.release_scratch()
+    assert guarded == [other, home] and not gpu.slab_bytes()
 
 
 def test_more_tensors_than_slots(gpu, monkeypatch):
@@ -211,7 +236,7 @@ def test_the_stand_in_driver_has_cupys_signatures():
     from cupy.cuda import driver, runtime
 
     names = ("launchKernel", "moduleLoadData", "moduleGetFunction", "ctxGetCurrent", "ctxSetCurrent")
-    others = ("setDevice", "free", "deviceGetAttribute", "mallocManaged", "memAdvise", "memcpyAsync")
+    others = ("setDevice", "free")
     for real in (*(getattr(driver, name) for name in names), *(getattr(runtime, name) for name in others)):
         declared = real.__doc__.split("(")[1].split(")")[0]  # Cython puts the signature first
         ours = inspect.signature(getattr(Gpu, real.__name__)).parameters

@@ -34,7 +34,7 @@ def test_nor_when_the_data_outgrows_its_room(tmp_path, monkeypatch, make):
         gradients(net, torch.zeros_like(x))
         gpu.waits.clear()
         copies, manager.forwards = [], 0  # the same dither
-        monkeypatch.setattr(gpu, "memcpyAsync", lambda *job, copy=gpu.memcpyAsync: (copies.append(job), copy(*job)))
+        monkeypatch.setattr(cuda.overflow, "guard", lambda block, place: copies.append(len(block)))
         assert distance(gradients(net, 100 * x), expected) < 1e-5
         output = net(100 * x)
         gpu.catch_up()

@@ -23,8 +23,6 @@ cuda = pytest.importorskip("comet_graph.codec.cuda", reason="needs CuPy and NVRT
 if not shutil.which("g++") or int(subprocess.check_output(["g++", "-dumpversion"]).split(b".")[0]) < 12:
     pytest.skip("the warp emulator needs g++ 12 or newer", allow_module_level=True)
 
-from cupy.cuda import runtime  # noqa: E402
-
 from comet_graph.codec import backends  # noqa: E402
 from comet_graph.codec.cuda import backend, compiler, device, overflow, scratch  # noqa: E402
 from cuda_emulator import build  # noqa: E402
@@ -80,13 +78,8 @@ class Gpu:
         self.capturing = False
         self.pinned = np.zeros(0)
         self.addressed = {}  # tensors whose address was taken
-        self.pages_on_demand = True
-        self.managed = []
-
-    def __getattr__(self, name):
-        if name.startswith("cuda") or name == "memcpyDefault":
-            return getattr(runtime, name)
-        raise AttributeError(name)
+        self.host_bytes = self.pinnable_bytes = 2**30
+        self.slabs = []  # of pinned memory, as weak references
 
     def catch_up(self, count=None):
         for launch in self.launches[self.finished : count]:
@@ -103,6 +96,16 @@ class Gpu:
         self.pinned = np.zeros(count, np.int64)
         return torch.from_numpy(self.pinned)
 
+    def pinned_bytes(self, count):
+        if count + self.slab_bytes() > self.pinnable_bytes:
+            raise RuntimeError("CUDA error: out of memory")
+        slab = torch.empty(count, dtype=torch.uint8)
+        self.slabs.append(weakref.ref(slab.untyped_storage()))
+        return slab
+
+    def slab_bytes(self):
+        return sum(slab().nbytes() for slab in self.slabs if slab() is not None)
+
     def data_ptr(self, x):
         address = torch._C.TensorBase.data_ptr(x)
         self.addressed[address] = (x.nbytes, weakref.ref(x.untyped_storage()))
@@ -113,24 +116,6 @@ class Gpu:
 
     def free(self, address):
         assert address == 0
-
-    def deviceGetAttribute(self, attribute, index):
-        assert attribute == runtime.cudaDevAttrConcurrentManagedAccess
-        return self.pages_on_demand
-
-    def mallocManaged(self, size, flags=1):
-        assert self.ctxGetCurrent() == CONTEXT and self.pages_on_demand
-        self.managed.append(torch.empty(size, dtype=torch.uint8))
-        return self.managed[-1].data_ptr()
-
-    def memAdvise(self, address, size, advice, index):
-        assert (address, size) == (self.managed[-1].data_ptr(), self.managed[-1].numel())
-
-    def memcpyAsync(self, target, source, size, kind, stream):
-        for address in (target, source):
-            start, stop = self._ranges(address.to_bytes(8, "little"))[:2]
-            assert start <= address and address + size <= stop
-        ctypes.memmove(target, source, size)
 
     def ctxGetCurrent(self):
         return getattr(self.thread, "context", 0)
@@ -187,7 +172,9 @@ def emulated_gpu(capability=80, shuffle=True):
         (backend, "_collectors", {}),
         (device, "driver", gpu),
         (device, "runtime", gpu),
-        (overflow, "runtime", gpu),
+        (overflow, "pinned_bytes", gpu.pinned_bytes),
+        (overflow, "_free_host_bytes", lambda: gpu.host_bytes),
+        (torch.cuda, "device_count", lambda: 1),
         (device, "compile_source", gpu.compile_source),
         (device, "_current_stream_handle", lambda index: gpu.current_stream.handle),
         (scratch, "_pinned_words", gpu.pinned_words),

@@ -30,13 +30,8 @@ def encode(x: Tensor, layout: Layout, grid: Grid, coder: str, site: Hashable) ->
 def launch_encoder(
     kernel: EntryPoint, x: Tensor, layout: Layout, grid: Grid, coder: str, site: Hashable, later_fields: jobs.Fields
 ) -> Buffer:
-    collector = collector_for(x.device)
     rest = (*jobs.shape_fields(layout, grid.per_channel), *jobs.grid_fields(grid), layout.chunks, CODERS.index(coder))
-
-    def launch(*places: int) -> None:
-        collector.device.launch(kernel, x.dtype, layout.chunks, x.data_ptr(), *places, *rest, *later_fields)
-
-    return collector.fill(layout, x.element_size(), site, launch)
+    return collector_for(x.device).fill(kernel, x, layout, site, (*rest, *later_fields))
 
 
 def decode(packed: Packed, start: int, out: Tensor, scale: Tensor | None, offset: Tensor | None, rectify: bool) -> None:
@@ -70,7 +65,7 @@ def launch_decoder(
         kernel,
         packed.dtype,
         warps or last_chunk - first_chunk,
-        *(data.data_ptr(), overflow.address if overflow else 0, limit, data.numel() // 4),
+        *(data.data_ptr(), 0 if overflow is None else overflow.data_ptr(), limit, data.numel() // 4),
         *(0 if out is None else out.data_ptr(), start, stop),
         *jobs.shape_fields(layout, grid.per_channel or any(tables[1::3])),
         *jobs.grid_fields(grid),
@@ -102,7 +97,8 @@ def typical_step(x: Tensor, factor: float, scales: Tensor | None, most: Tensor |
 def _statistics(x: Tensor, factor: float) -> Tensor:
     collector, warps = collector_for(x.device), min(_stretches(x), _STATISTICS_WARPS)
     tallies, out = x.new_empty(warps * TALLY_BYTES, dtype=torch.uint8), x.new_empty(4, dtype=torch.float32)
-    job = (x.data_ptr(), x.numel(), tallies.data_ptr(), warps, collector.cursor(), out.data_ptr(), factor)
+    cursor = collector.cursor(collector.device.stream())
+    job = (x.data_ptr(), x.numel(), tallies.data_ptr(), warps, cursor.data_ptr(), out.data_ptr(), factor)
     collector.device.launch(jobs.STATISTICS, x.dtype, warps, *job)
     return out
 
@@ -154,7 +150,7 @@ def _stretches(x: Tensor) -> int:
 def release_scratch() -> None:
     """Give back the scratch of every finished encoding now, instead of during the next call."""
     for collector in list(_collectors.values()):
-        collector.collect()
+        collector.release()
 
 
 def _device(place: torch.device) -> Device:

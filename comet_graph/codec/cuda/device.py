@@ -48,11 +48,6 @@ class Device:
             with self.made_current():
                 driver.launchKernel(*arguments)
 
-    def copy(self, target: int, source: int, size: int) -> None:
-        """Queue a copy between addresses, for memory that torch doesn't know."""
-        with self.made_current():
-            runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, _current_stream_handle(self.index))
-
     def _load(self, kernel: EntryPoint, dtype: torch.dtype) -> int:
         with self.made_current():
             if (kernel.file, dtype) not in self._modules:

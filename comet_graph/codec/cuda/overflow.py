@@ -1,59 +1,93 @@
 """Room for the chunks that outgrow a forecast.
 
-It must suffice for data that doesn't compress at all, yet cost nothing while it is unused. So it is managed memory
-that prefers the host: only the pages that a kernel touches ever exist, and they take nothing from the GPU.
+It must suffice for data that doesn't compress at all, yet take nothing from the GPU. So it is pinned host memory, which
+kernels write directly. A code holds its share only until its size is known, so the total follows the host's lead.
 """
 
-import collections
+import contextlib
+import weakref
+from pathlib import Path
 
+import psutil
 import torch
-from cupy.cuda import runtime
+from torch import Tensor
 
-from comet_graph.codec.cuda.device import Device
+HOST_SHARE = 1 / 8  # of the memory that is free at first, for all GPUs together
+_SMALLEST_SLAB, _USUAL_SLAB = 2**21, 2**28
+_ALIGNMENT = 256
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
-_SMALLEST_BLOCK = 2**21  # the driver's page
 
+class Arena:
+    """Cuts blocks from slabs, in order. With its last block, a slab goes back to PyTorch's cache of pinned memory.
 
-class OverflowPool:
-    """Blocks are reused in their stream's order and never freed, because freeing waits for the GPU."""
+    That cache rounds up to powers of two and keeps each size apart, so slabs are such powers and never get smaller.
+    """
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        # Without paging on demand, as on Windows, managed memory is allocated whole on the GPU.
-        self.available = bool(runtime.deviceGetAttribute(runtime.cudaDevAttrConcurrentManagedAccess, device.index))
-        self._free: dict[tuple[torch.cuda.Stream, int], list[int]] = collections.defaultdict(list)
+    def __init__(self) -> None:
+        self.budget = int(HOST_SHARE * _free_host_bytes() / max(torch.cuda.device_count(), 1))
+        self._slab = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._slab_bytes, self._left = _SMALLEST_SLAB, 0
+        self._slabs: list[tuple[weakref.ref[torch.UntypedStorage], int]] = []
 
-    def take(self, size: int, stream: torch.cuda.Stream) -> "Overflow | None":
-        size = max(1 << (size - 1).bit_length(), _SMALLEST_BLOCK)
-        free = self._free[stream, size]
+    @property
+    def held_bytes(self) -> int:
+        self._slabs = [(storage, size) for storage, size in self._slabs if storage() is not None]
+        return sum(size for _, size in self._slabs)
+
+    @property
+    def largest_block(self) -> int:
+        """The budget has room for two slabs of this size."""
+        return 1 << self.budget.bit_length() >> 2
+
+    def take(self, size: int) -> Tensor | None:
+        """None if that would exceed the budget."""
+        if size > self._left and not self._start_slab(size):
+            return None
+        start = self._slab_bytes - self._left
+        self._left -= size + -size % _ALIGNMENT
+        return self._slab[start : start + size]
+
+    def release(self) -> None:
+        self._slab, self._left = self._slab.new_empty(0), 0
+
+    def _start_slab(self, size: int) -> bool:
+        if size > self.largest_block:
+            return False
+        self.release()
+        least = 1 << (size - 1).bit_length()
+        wanted = max(2 * least, min(8 * least, _USUAL_SLAB))  # several blocks, so that the unused end is small
+        self._slab_bytes = min(max(self._slab_bytes, wanted), self.largest_block)
+        if self.held_bytes + self._slab_bytes > self.budget:
+            return False
         try:
-            address = free.pop()
-        except IndexError:
-            address = self._reserve(size)
-        return Overflow(address, free, stream) if address else None
-
-    def _reserve(self, size: int) -> int:
-        if not self.available:
-            return 0
-        try:
-            with self._device.made_current():
-                address = runtime.mallocManaged(size)
-                runtime.memAdvise(address, size, runtime.cudaMemAdviseSetPreferredLocation, runtime.cudaCpuDeviceId)
-                runtime.memAdvise(address, size, runtime.cudaMemAdviseSetAccessedBy, self._device.index)
-        except RuntimeError:  # no address space left, or a driver that refuses: encoding then waits instead
-            self.available = False
-            return 0
-        return address
+            self._slab = pinned_bytes(self._slab_bytes)
+        except RuntimeError:  # the system pins no more, as under WSL2
+            self.budget = self.held_bytes
+            return False
+        self._slabs.append((weakref.ref(self._slab.untyped_storage()), self._slab_bytes))
+        self._left = self._slab_bytes
+        return True
 
 
-class Overflow:
-    """One block, which goes back to its pool with the last reference."""
+def guard(block: Tensor, place: torch.device) -> None:
+    """Keeps PyTorch from reusing the slab while the current stream may read it. It learns of that only from a copy."""
+    torch.empty(1, dtype=torch.uint8, device=place).copy_(block[:1], non_blocking=True)
 
-    def __init__(self, address: int, free: list[int], stream: torch.cuda.Stream) -> None:
-        self.address, self._free, self._stream = address, free, stream
-        self.other_readers: set[torch.cuda.Stream] = set()
 
-    def __del__(self) -> None:
-        for reader in self.other_readers:
-            self._stream.wait_stream(reader)
-        self._free.append(self.address)
+def pinned_bytes(count: int) -> Tensor:
+    """Host memory that a kernel can write at the same address, thanks to unified addressing."""
+    switch = torch.utils.deterministic
+    fills, switch.fill_uninitialized_memory = switch.fill_uninitialized_memory, False  # type: ignore[attr-defined]
+    try:
+        return torch.empty(count, dtype=torch.uint8, device="cpu", pin_memory=True)
+    finally:
+        switch.fill_uninitialized_memory = fills  # type: ignore[attr-defined]
+
+
+def _free_host_bytes() -> int:
+    free = psutil.virtual_memory().available
+    for file in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # no such file, or no limit
+            free = min(free, int(Path(file).read_text(encoding="ascii")))
+    return free

@@ -4,8 +4,8 @@
 
 struct Storage {
     u32* room;      // device memory: the directory, and the chunks that start below `limit`
-    u32* overflow;  // the other chunks, at the same offsets
+    u32* overflow;  // pinned host memory: the other chunks, from word `limit` on
     i64 limit;
 
-    DEVICE u32* at(i64 word) const { return (word < limit ? room : overflow) + word; }
+    DEVICE u32* at(i64 word) const { return word < limit ? room + word : overflow + (word - limit); }
 };
