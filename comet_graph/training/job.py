@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -143,7 +143,7 @@ def _transform_labels(data: Data, blob: str, key: str, recipe: Recipe | None) ->
 def _transforms(
     data: Data, inputs: list[fitting.Input], settings: Settings, recipe: Recipe | None, training: bool
 ) -> dict[str, Transform]:
-    feed = (recipe.train if training else recipe.test or recipe.train) if recipe else None
+    feed = (recipe.train if training else recipe.test or _unmirrored(recipe.train)) if recipe else None
     transforms = {}
     for wanted in inputs:
         if not fitting.is_picture(data.train[wanted.name], wanted):
@@ -159,6 +159,11 @@ def _transforms(
             own = feed.layer_of(wanted.name) if feed and data.from_layers else None
             transforms[wanted.name] = fitting.fit(samples, wanted, Settings(), (), own or Feed(), training)
     return transforms
+
+
+def _unmirrored(feed: Feed | None) -> Feed | None:
+    """The TRAIN layers, to stand in for TEST ones that the net lacks."""
+    return feed and replace(feed, mirror=False, others=[replace(other, mirror=False) for other in feed.others])
 
 
 def _feed_as_caffe(transform: Transform, settings: Settings) -> None:

@@ -16,7 +16,7 @@ from comet_graph.training.loop import Trainer
 pytestmark = pytest.mark.usefixtures("no_curves")
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.integers(0, 256, (8, 3, 6, 6), np.uint8), np.arange(8) % 3
-TRANSFORM = "transform_param { scale: 0.5 crop_size: 4 mirror: true mean_value: [10, 20, 30] }"
+TRANSFORM = "transform_param { scale: 0.5 crop_size: 4 mean_value: [10, 20, 30] }"
 EXPECTED = (X[:, :, 1:5, 1:5] - np.float32([10, 20, 30])[:, None, None]) / 2
 
 

@@ -285,10 +285,43 @@ def test_caffe_transform(tmp_path):
     for number, picture in enumerate(x):
         Image.fromarray(picture).save(tmp_path / f"{number}.png")
     files = np.array([str(tmp_path / f"{number}.png") for number in range(2)])
-    feed = Feed(scale=0.5, mean_values=[10, 20, 30], crop_size=4, mirror=True, resize=[6, 6])
+    feed = Feed(scale=0.5, mean_values=[10, 20, 30], crop_size=4, resize=[6, 6])
     batch, _ = fitted(files, (3, 4, 4), feed=feed)(files, None)
     expected = (x[:, 1:5, 1:5, ::-1] - np.float32([10, 20, 30])) * 0.5
     assert (batch.numpy() == expected.transpose(0, 3, 1, 2)).all()
+
+
+@pytest.mark.parametrize("margin", range(8))
+def test_caffes_centre_crop_rounds_down(margin):
+    x = RANDOM.integers(0, 256, (2, 1, 4 + margin, 11 - margin), np.uint8)
+    batch, targets = fitted(x, (1, 4, 4), feed=Feed(crop_size=4))(x, torch.tensor(x[:, 0]).long())
+    expected = x[..., margin // 2 :, (7 - margin) // 2 :][..., :4, :4]
+    assert (batch.numpy() == expected).all() and (targets.numpy() == expected[:, 0]).all()
+
+
+def test_caffes_resize_does_not_antialias():
+    """At a third of the size, OpenCV's bilinear resize lands on the middle pixel of each three."""
+    x = RANDOM.integers(0, 256, (2, 3, 12, 12), np.uint8)
+    batch, _ = fitted(x, (3, 4, 4), feed=Feed(resize=[4, 4]))(x, None)
+    assert (batch.numpy() == x[..., 1::3, 1::3]).all()
+
+
+def test_caffe_mirrors_in_the_test_phase_too():
+    x = np.tile(np.arange(4, dtype=np.uint8), (40, 1, 4, 1))
+    batches = Batches({"x": x}, {"x": fitted(x, (1, 4, 4), training=False, feed=Feed(mirror=True))})
+    corners = [batches.make(*request)["x"][0, 0, 0, 0].item() for request in in_order(40, 1)]
+    assert 10 < corners.count(3) < 30 and corners.count(0) + corners.count(3) == 40
+
+
+def test_a_mean_file_of_the_wrong_size(tmp_path, monkeypatch):
+    (tmp_path / "mean").touch()
+    monkeypatch.setattr("comet_graph.importers.caffe.read_mean", lambda file: np.full((3, 8, 8), 7.0))
+    feed = Feed(mean_file=str(tmp_path / "mean"))
+    for shape in ((3, 6, 6), (1, 8, 8)):
+        with pytest.raises(CometError, match=r"mean_file .* has shape \(3, 8, 8\).*--mean"):
+            fitted(np.zeros((2, *shape), np.uint8), shape, feed=feed)
+    with pytest.warns(CometWarning, match="only its channels' means"):
+        assert fitted(np.zeros((2, 3, 8, 8), np.uint8), (3, 6, 6), feed=feed, resize=True).mean == (7, 7, 7)
 
 
 def test_masks_follow_their_pictures():

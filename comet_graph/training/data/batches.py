@@ -84,7 +84,8 @@ def shuffled(count: int, batch: int, seed: int, first: int = 0, rank: int = 0, r
 
 def in_order(count: int, batch: int, rank: int = 0, ranks: int = 1) -> list[Request]:
     """One rank's share of a single pass, in which every sample comes exactly once."""
-    return [(np.arange(start, min(start + batch, count)), 0) for start in range(rank * batch, count, batch * ranks)]
+    starts = range(rank * batch, count, batch * ranks)
+    return [(np.arange(start, min(start + batch, count)), start) for start in starts]
 
 
 def _outlast_signals(worker: int) -> None:

@@ -20,7 +20,7 @@ from comet_graph.training.data.stored import Stored
 
 CONVERT_LEVELDB = (
     "LevelDB is not read, so convert it to LMDB: run the tool that made it, such as convert_imageset, with "
-    "--backend=lmdb, or copy its records over unchanged, as docs/training.md shows."
+    "--backend=lmdb, or copy its records over unchanged, as docs/data.md shows."
 )
 _STRIDE = 32  # one key in so many is kept in memory, and a cursor steps to those between
 _ENCODED = ((), np.dtype(object))

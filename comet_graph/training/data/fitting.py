@@ -202,10 +202,11 @@ def _crop(geometry: Geometry, samples: Array, augment: tuple[str, ...], training
 
 
 def _crop_as_caffe(geometry: Geometry, samples: Array, feed: Feed, training: bool) -> None:
-    geometry.flip = feed.mirror and training
+    geometry.flip = feed.mirror  # in either phase
+    geometry.antialias = feed == Feed()  # which stands for no data layer
     geometry.resize = feed.resize or geometry.resize
     if feed.crop_size:
-        geometry.crop = "random" if training else "centre"
+        geometry.crop = "random" if training else "caffe centre"
     if holds_files(samples) and not geometry.resize and not is_from_caffe(samples):
         # Caffe's tools squash images to one size as they fill the database: 256 for the usual crops.
         stored = max(256, feed.crop_size) if feed.crop_size and feed.crop_size >= 224 else None
@@ -221,7 +222,7 @@ def _normalise(transform: Transform, samples: Array, settings: Settings, feed: F
         transform.std = (1 / feed.scale,)
         transform.mean = tuple(feed.mean_values) or (0.0,)
         if feed.mean_file and not settings.mean:
-            _use_mean_file(transform, samples, Path(feed.mean_file))
+            _use_mean_file(transform, samples, Path(feed.mean_file), feed.resize)
     elif holds_files(samples):
         transform.mean, transform.std = (tuple(unit * n for n in numbers) for numbers in _IMAGENET[channels])
     elif unit == 255:
@@ -233,7 +234,7 @@ def _normalise(transform: Transform, samples: Array, settings: Settings, feed: F
             raise CometError(f"The {name} has {len(numbers)} values for {channels} channels. Set it with --{name}.")
 
 
-def _use_mean_file(transform: Transform, samples: Array, file: Path) -> None:
+def _use_mean_file(transform: Transform, samples: Array, file: Path, layers_resize: list[int] | None) -> None:
     from comet_graph.importers.caffe import read_mean
 
     geometry = transform.geometry
@@ -246,8 +247,17 @@ def _use_mean_file(transform: Transform, samples: Array, file: Path) -> None:
     size = tuple(geometry.resize or sample_shape(samples)[1:])
     if mean.shape == (geometry.channels, *size) and geometry.crop != "resized":
         geometry.mean_image = mean
-    else:
-        transform.mean = tuple(mean.mean((1, 2)).tolist())
+        return
+    found = f"The net's mean_file {file} has shape {tuple(mean.shape)}"
+    is_our_size = geometry.crop == "resized" or geometry.resize not in (None, layers_resize)
+    if len(mean) != geometry.channels or not is_our_size:
+        raise CometError(
+            f"{found}, and the pictures have {(geometry.channels, *size)} before they are cropped. "
+            "Compute it from this data, or give the channels' means with --mean."
+        )
+    message = f"{found}, and the pictures are resized to another, so only its channels' means are subtracted."
+    warnings.warn(message, CometWarning, stacklevel=1)
+    transform.mean = tuple(mean.mean((1, 2)).tolist())
 
 
 def _statistics(samples: Array, geometry: Geometry | None) -> tuple[tuple[float, ...], tuple[float, ...]]:

@@ -13,6 +13,22 @@ from comet_graph.training.data.dataset import holds_files
 from comet_graph.training.data.images import File, Ranges, open_image
 
 
+class _CaffeCentreCrop(v2.CenterCrop):
+    """Rounds half of an odd margin down, where torchvision rounds it to an even number."""
+
+    def transform(self, picture: torch.Tensor, params: dict[str, object]) -> torch.Tensor:
+        top, left = ((have - want) // 2 for have, want in zip(picture.shape[-2:], self.size, strict=True))
+        return v2.functional.crop(picture, top, left, *self.size)
+
+
+_CROPS = {
+    "centre": v2.CenterCrop,
+    "caffe centre": _CaffeCentreCrop,
+    "random": v2.RandomCrop,
+    "resized": v2.RandomResizedCrop,
+}
+
+
 @dataclass
 class Geometry:
     """What happens to one picture, in the order of the fields."""
@@ -21,8 +37,9 @@ class Geometry:
     size: tuple[int, int]  # the network's height and width
     stored_channels_last: bool = False
     resize: list[int] | None = None  # the shorter side, or height and width
+    antialias: bool = True  # Caffe's resize doesn't
     mean_image: torch.Tensor | None = None  # Caffe subtracts it before cropping
-    crop: str | None = None  # "centre", "random", or "resized" for a random area and aspect
+    crop: str | None = None  # "centre", "caffe centre", "random", or "resized" for a random area and aspect
     shift: bool = False
     flip: bool = False
     bgr: bool = False
@@ -33,8 +50,7 @@ class Geometry:
     def _crops(self) -> list[v2.Transform]:
         steps: list[v2.Transform] = []
         if self.crop:
-            kinds = {"centre": v2.CenterCrop, "random": v2.RandomCrop, "resized": v2.RandomResizedCrop}
-            steps.append(kinds[self.crop](self.size))
+            steps.append(_CROPS[self.crop](self.size))
         if self.shift:
             steps.append(v2.RandomCrop(self.size, padding=min(self.size) // 8, padding_mode="reflect"))
         if self.flip:
@@ -88,7 +104,7 @@ class Geometry:
     def _move(self, picture: torch.Tensor, *target: torch.Tensor) -> list[torch.Tensor]:
         items = [tv_tensors.Image(picture), *target]
         if self.resize:
-            items = [v2.functional.resize(item, self.resize) for item in items]
+            items = [v2.functional.resize(item, self.resize, antialias=self.antialias) for item in items]
         items[0] = tv_tensors.Image(self._centred(items[0]))
         for step in self._crops:
             items = step(items)
@@ -121,6 +137,7 @@ class Transform:
         if geometry := self.geometry:
             facts |= {"resize": geometry.resize, "centre_crop": list(geometry.size) if geometry.crop else None}
             facts |= {"bgr": geometry.bgr, "mean_file_subtracted": geometry.mean_image is not None}
+            facts |= {} if geometry.antialias else {"antialias": False}
             facts |= {"black_and_white": dict(geometry.ranges)} if geometry.ranges else {}
         return facts
 
