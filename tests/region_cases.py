@@ -6,6 +6,7 @@ import onnx
 import pytest
 import torch
 import torch.nn.functional as F
+from gradient_error import distance as distance
 
 import comet_graph
 from comet_graph.runtime import tiles as tile_sizes
@@ -227,12 +228,6 @@ def gradients(net, x):
         torch.manual_seed(0)
         loss_of(net(x)).backward()
     return {name: p.grad for name, p in net.named_parameters() if p.grad is not None}
-
-
-def distance(found, wanted):
-    assert found.keys() == wanted.keys()
-    error = sum((found[name].float() - grad.float()).square().sum() for name, grad in wanted.items())
-    return float(error / sum(grad.float().square().sum() for grad in wanted.values())) ** 0.5
 
 
 @pytest.fixture

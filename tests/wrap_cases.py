@@ -7,6 +7,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from gradient_error import distance as distance
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
@@ -64,13 +65,6 @@ def gradients(net, inputs):
     net.zero_grad()
     loss_of(call(net, inputs)).backward()
     return {name: weight.grad.clone() for name, weight in net.named_parameters() if weight.grad is not None}
-
-
-def distance(got, want):
-    """The squared error over the squared size."""
-    assert got.keys() == want.keys()
-    error = sum((got[name] - grad).square().sum() for name, grad in want.items())
-    return float(error / sum(grad.square().sum() for grad in want.values()))
 
 
 def assert_same_as_plain(module, *calls, change=None, loss=lambda net, output: loss_of(output)):

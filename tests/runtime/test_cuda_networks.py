@@ -97,8 +97,8 @@ def test_gradients_equal_those_through_the_reference(tmp_path, device, name, aut
     with codec_cases.using(reference):
         expected = gradients(copy.deepcopy(net), x, autocast)
     found = gradients(net, x, autocast)
-    assert distance(found, expected) <= (1e-6 if device == "cpu" else 0.02 if autocast else 1e-4)
-    assert 0 < distance(found, gradients(twin.plain().to(device), x, autocast)) < 0.3
+    assert distance(found, expected) <= (1e-5 if device == "cpu" else 0.1 if autocast else 1e-3)
+    assert 0 < distance(found, gradients(twin.plain().to(device), x, autocast), floor=0.1) < 0.2
 
 
 @pytest.mark.parametrize("policy", ["noise", "comet"])

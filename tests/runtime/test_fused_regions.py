@@ -13,7 +13,7 @@ from comet_graph.runtime.network import manager_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*folded")
 
-FINE = {"error_bounds": {"*": 1e-4}}
+FINE = {"error_bounds": {"*": 1e-5}}
 TILES = {"whole": 1, "sliced": 3, "tiled": 12}  # for the largest value of a batch of 3
 
 

@@ -20,6 +20,20 @@ from comet_graph.runtime import operators as op
 
 PLAIN_TYPES = {"float32", "float64", "float16", "int64", "int32", "int8", "uint8", "bool"}
 
+# ONNX's cases that are refused: those with one of these operators, and two for their attributes.
+REFUSED_OPERATORS = {
+    *("Adagrad", "Adam", "Momentum", "ArrayFeatureExtractor", "Binarizer", "TreeEnsemble", "TfIdfVectorizer"),
+    *("ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul", "Pack", "Unpack"),
+    *("QuantizeLinear", "DynamicQuantizeLinear", "DequantizeLinear", "DequantizePacked"),
+    *("If", "Loop", "Scan", "OptionalGetElement", "OptionalHasElement"),
+    *("FlexAttention", "ImageDecoder", "MelWeightMatrix"),
+}
+REFUSED_CASES = {
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    "test_roialign_mode_max",
+}
+NEWEST_OPSET = 29  # that the lists above cover
+
 
 def first_node(body, inputs="float[2] x", opset=18):
     model = ir.from_proto(parse(f"g ({inputs}) => (float[?] y) {{ {body} }}", opset))
@@ -49,22 +63,24 @@ def onnx_cases():
     return sorted(plain, key=lambda case: case.name)
 
 
-def share_that_passes(cases, run):
-    """A case may be refused, but never wrong."""
-    passed = 0
+def may_be_refused(case):
+    is_newer = any(opset.version > NEWEST_OPSET for opset in case.model.opset_import)
+    return is_newer or case.name in REFUSED_CASES or REFUSED_OPERATORS & {x.op_type for x in case.model.graph.node}
+
+
+def assert_pass(cases, run):
     for case in cases:
         inputs, wanted = case.data_sets[0]
         feeds = {info.name: torch.tensor(np.array(x)) for info, x in zip(case.model.graph.input, inputs, strict=False)}
         try:
             results = run(case.model, feeds)
-        except comet_graph.CometError:
+        except comet_graph.CometError as error:
+            assert may_be_refused(case), f"{case.name}: {error}"
             continue
         for y, want in zip(results, wanted, strict=True):
             slack = 1e-2 if want.dtype == np.float16 else 1e-5
             expected = torch.tensor(np.array(want))
             torch.testing.assert_close(y, expected, rtol=max(slack, 1e-3), atol=slack, equal_nan=True, msg=case.name)
-        passed += 1
-    return passed / len(cases)
 
 
 def test_emitted_calls_pass_onnxs_cases(onnx_cases):
@@ -81,7 +97,7 @@ def test_emitted_calls_pass_onnxs_cases(onnx_cases):
             values.update(zip(names, results if len(names) > 1 else [results], strict=True))
         return [values[value.name] for value in model.graph.outputs]
 
-    assert share_that_passes([case for case in onnx_cases if "expanded" not in case.name], run) > 0.85
+    assert_pass([case for case in onnx_cases if "expanded" not in case.name], run)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -92,7 +108,7 @@ def test_rewritten_modules_pass_a_sample_of_onnxs_cases(onnx_cases, tmp_path):
         results = net(*(feeds[name] for name in net.input_names))
         return results if isinstance(results, tuple) else [results]
 
-    assert share_that_passes(random.Random(0).sample(onnx_cases, 80), run) > 0.8
+    assert_pass(random.Random(0).sample(onnx_cases, 80), run)
 
 
 @pytest.mark.parametrize(

@@ -42,13 +42,13 @@ def test_random_graphs_match_plain_pytorch(tmp_path, seed):
         return gradients(net, x) | ({"x": x.grad} if x.requires_grad else {})
 
     wanted = all_gradients(plain)
-    fine = {"policy": "noise", "error_bounds": {"*": 1e-4}}
+    fine = {"policy": "noise", "error_bounds": {"*": 1e-5}}
     # The default gets one draw of noise on tiny tensors, before any bound has adapted.
-    for options, tolerance in (({"policy": "lossless"}, 1e-3), (fine, 3e-3), ({}, 0.3)):
+    for options, tolerance, floor in (({"policy": "lossless"}, 1e-4, 0), (fine, 5e-3, 0), ({}, 0.5, 0.3)):
         net = twin.rewrite(tmp_path, **options).train(training)
         for name in frozen:
             net.get_parameter(name).requires_grad_(False)
-        assert distance(all_gradients(net), wanted) < tolerance, options
+        assert distance(all_gradients(net), wanted, floor) < tolerance, options
         torch.testing.assert_close(net.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-4)
     assert torch.equal(x, original)
     with torch.no_grad():
@@ -128,7 +128,7 @@ def test_norm_weights_that_are_zero_tiny_or_negative(tmp_path):
     twin.weights["w2"][:] = torch.tensor([0.5, 0.5, -0.5, 0.5, 0.5, 0.3, 40.0, 0.0])
     x = twin.batch()
     # A constant channel ties in every pooling window, so compare with our own exact pass, which breaks ties alike.
-    net = twin.rewrite(tmp_path, error_bounds={"*": 1e-3})
+    net = twin.rewrite(tmp_path, error_bounds={"*": 1e-4})
     with comet_graph.exact(net):
         wanted = gradients(net, x)
     assert distance(gradients(net, x), wanted) < 3e-3
