@@ -3,8 +3,6 @@
 docs/codec.md describes the rounding and the byte format.
 """
 
-from comet_graph.codec.activations import activate, activation_gradient
-from comet_graph.codec.depthwise import depthwise_gradient
 from comet_graph.codec.exact import apply_mask, pack_mask, pack_offsets, unpack_mask, unpack_offsets
 from comet_graph.codec.grid import Grid, Symbols
 from comet_graph.codec.lossy import compress, decode, decompress, encode, rms_step, statistics
@@ -24,6 +22,7 @@ from comet_graph.codec.seeds import mix, spaced
 from comet_graph.codec.typical import typical_step
 from comet_graph.codec.vectors import Moments, NormSettings, Vector
 from comet_graph.codec.window import Window
+from comet_graph.native import activate, activation_gradient
 
 __all__ = [
     "CODERS",
@@ -41,7 +40,6 @@ __all__ = [
     "compress",
     "decode",
     "decompress",
-    "depthwise_gradient",
     "encode",
     "fuses",
     "measured_table",

@@ -14,7 +14,7 @@ from comet_graph.codec import reference, shapes_only
 from comet_graph.codec.grid import Grid
 from comet_graph.codec.layout import Layout
 from comet_graph.codec.packed import Buffer, Packed, PackedBits
-from comet_graph.codec.vectors import Activation, Moments, NormSettings
+from comet_graph.codec.vectors import Moments, NormSettings
 from comet_graph.codec.window import WindowTables
 from comet_graph.errors import CometWarning
 
@@ -54,10 +54,6 @@ class Backend(Protocol):
         """Element i belongs to output pixel i // inner % len(tables.corners). Fills all of `words`."""
 
     def unpack_offsets(self, words: Tensor, tables: WindowTables, inner: int, start: int, out: Tensor) -> None: ...
-
-    def activate(self, x: Tensor, kind: Activation) -> Tensor: ...
-
-    def activation_gradient(self, grad: Tensor, x: Tensor, kind: Activation) -> Tensor: ...
 
     # `norms.py` describes the rest. Their tensors pass its `fuses`, and their vectors are float32.
 

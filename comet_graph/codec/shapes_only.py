@@ -8,8 +8,6 @@ from torch import Tensor
 from comet_graph.codec.grid import Grid
 from comet_graph.codec.layout import Layout
 from comet_graph.codec.packed import Buffer, Packed
-from comet_graph.codec.reference.activations import activate as activate
-from comet_graph.codec.reference.activations import activation_gradient as activation_gradient
 from comet_graph.codec.vectors import Moments, Vector
 
 

@@ -1,11 +1,11 @@
 """A norm's per-channel vectors, as the rows of one tensor: one launch fills them, and one address passes them."""
 
 import enum
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-Activation = Literal["silu", "gelu", "gelu_tanh"]
+from comet_graph.native import Activation as Activation
 
 FARTHEST_THRESHOLD = 1e4  # in standard deviations; float32 still resolves a step that far out
 

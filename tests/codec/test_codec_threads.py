@@ -12,7 +12,7 @@ import torch
 
 from comet_graph import codec
 from comet_graph.codec import Grid, Symbols, Window
-from comet_graph.codec.cpu import threads
+from comet_graph.native import threads
 
 X = torch.randn(8, 24, 47, 47, generator=torch.Generator().manual_seed(0)).contiguous(memory_format=torch.channels_last)
 INDICES = torch.nn.functional.max_pool2d(X, 3, 2, 1, return_indices=True)[1]
@@ -68,7 +68,8 @@ def test_a_processor_without_extensions_and_the_cache_on_disk(tmp_path):
     script = """
 import sys, torch, codec_cases
 from comet_graph.codec import Symbols, cpu
-from comet_graph.codec.cpu import encoder, kernels
+from comet_graph.codec.cpu import encoder
+from comet_graph.native import kernels
 for seed in range(int(sys.argv[1])):
     codec_cases.assert_matches_reference(codec_cases.make_case(seed, torch.float16, Symbols.SIGNED), cpu, "entropy")
 print(kernels.compiled(encoder.encode, torch.float16, Symbols.SIGNED).function.cache_hits)

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from comet_graph import codec
+from comet_graph import native
 from comet_graph.runtime.kernels import cpu_convolution
 from comet_graph.runtime.kernels.base import channels_last
 
@@ -79,8 +79,8 @@ def test_a_tiny_convolution_in_any_mixture_of_layouts():
 
 
 def test_depthwise_weight_gradients(monkeypatch):
-    calls, real = [], codec.depthwise_gradient
-    monkeypatch.setattr(codec, "depthwise_gradient", lambda *arguments: calls.append(real(*arguments)) or calls[-1])
+    calls, real = [], native.depthwise_gradient
+    monkeypatch.setattr(native, "depthwise_gradient", lambda *arguments: calls.append(real(*arguments)) or calls[-1])
     draw = random.Random(0)
     for _ in range(60):
         channels, size = draw.choice([8, 12, 40]), (draw.randint(1, 5), draw.choice([4, 7]))

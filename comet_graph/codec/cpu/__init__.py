@@ -1,7 +1,7 @@
 """The CPU back end: kernels in portable LLVM vector IR, which Numba compiles on first use and caches."""
 
-from comet_graph.codec.cpu.activations import activate, activation_gradient
-from comet_graph.codec.cpu.depthwise import depthwise_gradient
+from pathlib import Path
+
 from comet_graph.codec.cpu.launch import (
     apply_mask,
     decode,
@@ -24,13 +24,11 @@ from comet_graph.codec.cpu.norm_launch import (
     normalise_and_encode,
 )
 from comet_graph.codec.cpu.typical import typical_step
+from comet_graph.native.kernels import note_sources
 
 __all__ = [
-    "activate",
-    "activation_gradient",
     "apply_mask",
     "decode",
-    "depthwise_gradient",
     "encode",
     "measured_table",
     "moments",
@@ -48,3 +46,6 @@ __all__ = [
     "unpack_mask",
     "unpack_offsets",
 ]
+
+_HERE = Path(__file__).parent
+note_sources(__name__, [*_HERE.glob("*.py"), *_HERE.parent.glob("*.py")])

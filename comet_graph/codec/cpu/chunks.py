@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 from comet_graph.codec import packed as fmt
 from comet_graph.codec.cpu import coders
-from comet_graph.codec.cpu.code import Array, Code
 from comet_graph.codec.cpu.coders import Headers
-from comet_graph.codec.cpu.kernels import Field, read_job
 from comet_graph.codec.cpu.planes import Planes
 from comet_graph.codec.cpu.tiles import transpose_tile
 from comet_graph.codec.cpu.unary import read_unary, write_unary
-from comet_graph.codec.cpu.values import I8, I32, I64, Value
 from comet_graph.codec.layout import BLOCK, CHUNK
+from comet_graph.native.code import Array, Code
+from comet_graph.native.kernels import Field, read_job
+from comet_graph.native.values import I8, I32, I64, Value
 
 
 class WriteJob(NamedTuple):

@@ -3,11 +3,11 @@
 from functools import reduce
 from typing import NamedTuple
 
-from comet_graph.codec.cpu.code import Array, Code
 from comet_graph.codec.cpu.tiles import transposed
-from comet_graph.codec.cpu.values import I32, Value
 from comet_graph.codec.layout import BLOCK, CHUNK
 from comet_graph.codec.packed import FROM_BLEND, FROM_LOWEST, FROM_PREVIOUS, PLANES_ONLY
+from comet_graph.native.code import Array, Code
+from comet_graph.native.values import I32, Value
 
 
 class Headers(NamedTuple):

@@ -5,16 +5,16 @@ from typing import NamedTuple
 import torch
 
 from comet_graph.codec.cpu.chunks import ReadJob
-from comet_graph.codec.cpu.code import Array, Code
-from comet_graph.codec.cpu.floats import from_stored, stored_type, to_stored
-from comet_graph.codec.cpu.kernels import Field, read_job, shared_parts
 from comet_graph.codec.cpu.rounding import Rounding
 from comet_graph.codec.cpu.tensor_kernel import TensorKernel
 from comet_graph.codec.cpu.tiles import STRIP, Strips, marked_slots
-from comet_graph.codec.cpu.values import I16, I32, I64, Value
 from comet_graph.codec.grid import Symbols
 from comet_graph.codec.layout import BLOCK
 from comet_graph.codec.packed import RAW
+from comet_graph.native.code import Array, Code
+from comet_graph.native.floats import from_stored, stored_type, to_stored
+from comet_graph.native.kernels import Field, read_job, shared_parts
+from comet_graph.native.values import I16, I32, I64, Value
 
 
 class DecodeFields(NamedTuple):

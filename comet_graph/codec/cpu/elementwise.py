@@ -7,13 +7,11 @@ from typing import NamedTuple
 
 import torch
 
-from comet_graph.codec.cpu.code import Array, Code
-from comet_graph.codec.cpu.floats import from_stored, stored_type, to_stored
-from comet_graph.codec.cpu.kernels import Field, read_job, shared_parts
-from comet_graph.codec.cpu.values import F64, I8, I32, I64, LANES, Value
 from comet_graph.codec.layout import BLOCK
-
-PART = 2**15  # elements that a thread takes at a time
+from comet_graph.native.code import Array, Code
+from comet_graph.native.floats import from_stored, stored_type, to_stored
+from comet_graph.native.kernels import PART, Field, read_job, spans
+from comet_graph.native.values import F64, I8, I32, I64, LANES, Value
 
 
 class MaskJob(NamedTuple):
@@ -42,12 +40,6 @@ class StatisticsJob(NamedTuple):
     length: Field
     source: Field
     results: Field  # float64 [part][sum of squares, finite values, non-zero values, largest size]
-
-
-@contextlib.contextmanager
-def spans(code: Code, fields: Array, count: Value) -> Iterator[tuple[Value, Value]]:
-    with shared_parts(code, fields, (count + PART - 1) // PART) as part:
-        yield part * PART, (part * PART + PART).min(count)
 
 
 @contextlib.contextmanager

@@ -5,16 +5,16 @@ from typing import NamedTuple
 import torch
 
 from comet_graph.codec.cpu.chunks import WriteJob
-from comet_graph.codec.cpu.code import Array, Code
-from comet_graph.codec.cpu.floats import from_stored, stored_type
-from comet_graph.codec.cpu.kernels import Field, read_job, shared_parts
 from comet_graph.codec.cpu.rounding import Rounding
 from comet_graph.codec.cpu.tensor_kernel import PART_CHUNKS, TensorKernel
 from comet_graph.codec.cpu.tiles import STRIP, Strip, Strips, marked_slots
-from comet_graph.codec.cpu.values import I8, I16, I32, I64, Value
 from comet_graph.codec.grid import Symbols
 from comet_graph.codec.layout import BLOCK, CHUNK
 from comet_graph.codec.packed import RAW
+from comet_graph.native.code import Array, Code
+from comet_graph.native.floats import from_stored, stored_type
+from comet_graph.native.kernels import Field, read_job, shared_parts
+from comet_graph.native.values import I8, I16, I32, I64, Value
 
 _SPARE_BYTES = 8192  # a chunk is coded before it is found to be longer than raw, and vector stores overshoot
 

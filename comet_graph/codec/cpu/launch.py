@@ -12,13 +12,13 @@ from torch import Tensor
 
 from comet_graph.codec.cpu import chunks, decoder, elementwise, encoder
 from comet_graph.codec.cpu.elementwise import MaskJob, OffsetJob, StatisticsJob
-from comet_graph.codec.cpu.kernels import MachineCode, compiled
-from comet_graph.codec.cpu.threads import new_counters, run, thread_count
 from comet_graph.codec.grid import LEAST_RMS, Grid
 from comet_graph.codec.layout import Layout
 from comet_graph.codec.packed import SLACK, Buffer, Packed, largest_size
 from comet_graph.codec.seeds import dither_keys
 from comet_graph.codec.window import WindowTables
+from comet_graph.native.kernels import PART, MachineCode, compiled
+from comet_graph.native.threads import new_counters, run, thread_count
 
 _LEAST_PIECE = 2**16  # bytes
 
@@ -112,7 +112,7 @@ def rms_step(x: Tensor, factor: float) -> float:
 
 def _statistics(x: Tensor) -> tuple[float, float, float]:
     count = x.numel()
-    results = array.array("d", bytes(32 * -(-count // elementwise.PART)))
+    results = array.array("d", bytes(32 * -(-count // PART)))
     job = StatisticsJob(count, x.data_ptr(), results.buffer_info()[0])
     run(compiled(elementwise.statistics, x.dtype), job, thread_count(count))
     finite = max(sum(results[1::4]), 1)

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from comet_graph.codec.cpu import norm_vectors, norms
-from comet_graph.codec.cpu.kernels import compiled
 from comet_graph.codec.cpu.launch import bits_of, decoding_job, run_encoder
-from comet_graph.codec.cpu.threads import run, run_alone, thread_count
 from comet_graph.codec.grid import Grid
 from comet_graph.codec.layout import Layout
 from comet_graph.codec.packed import Buffer, Packed, PackedBits
 from comet_graph.codec.vectors import Moments, NormSettings, Vector
+from comet_graph.native.kernels import compiled
+from comet_graph.native.threads import run, run_alone, thread_count
 
 _PARTS_PER_THREAD = 4  # so that a thread that falls behind can be helped
 _VECTORS = len(Vector)

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from comet_graph.codec.cpu.code import Array, Code
-from comet_graph.codec.cpu.floats import from_stored, stored_type
-from comet_graph.codec.cpu.kernels import Field, read_job
-from comet_graph.codec.cpu.values import F32, F64, I32, LANES, Value
 from comet_graph.codec.vectors import Vector
+from comet_graph.native.code import Array, Code
+from comet_graph.native.floats import from_stored, stored_type
+from comet_graph.native.kernels import Field, read_job
+from comet_graph.native.values import F32, F64, I32, LANES, Value
 
 
 class MomentsJob(NamedTuple):

@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 import torch
 
-from comet_graph.codec.cpu.code import Array, Code
 from comet_graph.codec.cpu.decoder import Decoder
 from comet_graph.codec.cpu.encoder import EncodeFields, Encoder
-from comet_graph.codec.cpu.floats import from_stored, rounded, stored_type, to_stored
-from comet_graph.codec.cpu.kernels import Field, read_job, shared_parts
 from comet_graph.codec.cpu.tiles import STRIP, Strip, Strips
-from comet_graph.codec.cpu.values import F32, F64, I8, I32, Operand, Value
 from comet_graph.codec.grid import Symbols
 from comet_graph.codec.layout import BLOCK, CHUNK
 from comet_graph.codec.vectors import Vector
+from comet_graph.native.code import Array, Code
+from comet_graph.native.floats import from_stored, rounded, stored_type, to_stored
+from comet_graph.native.kernels import Field, read_job, shared_parts
+from comet_graph.native.values import F32, F64, I8, I32, Operand, Value
 
 _BAND = 8  # rows that share one load of their channels' vectors; more would outrun the hardware's prefetcher
 

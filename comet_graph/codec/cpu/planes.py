@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from comet_graph.codec.cpu.code import Array, Code
 from comet_graph.codec.cpu.tiles import transposed
-from comet_graph.codec.cpu.values import Operand, Value
 from comet_graph.codec.layout import BLOCK
+from comet_graph.native.code import Array, Code
+from comet_graph.native.values import Operand, Value
 
 
 class Planes:

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import torch
 
-from comet_graph.codec.cpu.code import Code
-from comet_graph.codec.cpu.floats import arithmetic_type, rounded
-from comet_graph.codec.cpu.kernels import Field
 from comet_graph.codec.cpu.tiles import STRIP, Geometry
-from comet_graph.codec.cpu.values import F32, F64, I32, I64, Value, bits_in
 from comet_graph.codec.grid import Symbols
 from comet_graph.codec.packed import SYMBOL_LIMIT, TINY
+from comet_graph.native.code import Code
+from comet_graph.native.floats import arithmetic_type, rounded
+from comet_graph.native.kernels import Field
+from comet_graph.native.values import F32, F64, I32, I64, Value, bits_in
 
 
 class GridFields(NamedTuple):

@@ -2,14 +2,14 @@
 
 import torch
 
-from comet_graph.codec.cpu.code import Array, Code
-from comet_graph.codec.cpu.floats import arithmetic_type
-from comet_graph.codec.cpu.kernels import read_job
 from comet_graph.codec.cpu.rounding import GridFields, Lanes
 from comet_graph.codec.cpu.tiles import STRIP, Geometry, Strips, fill_dither
-from comet_graph.codec.cpu.values import F32, I32, Value
 from comet_graph.codec.grid import Symbols
 from comet_graph.codec.layout import BLOCK, CHUNK
+from comet_graph.native.code import Array, Code
+from comet_graph.native.floats import arithmetic_type
+from comet_graph.native.kernels import read_job
+from comet_graph.native.values import F32, I32, Value
 
 PART_CHUNKS = 16  # what a thread takes at a time
 

@@ -7,11 +7,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from comet_graph.codec.cpu.code import Array, Code
-from comet_graph.codec.cpu.kernels import Field
-from comet_graph.codec.cpu.values import F32, I64, Operand, Value
 from comet_graph.codec.grid import COUNTER_FACTOR, MIX_FACTORS
 from comet_graph.codec.layout import BLOCK, CHUNK
+from comet_graph.native.code import Array, Code
+from comet_graph.native.kernels import Field
+from comet_graph.native.values import F32, I64, Operand, Value
 
 STRIP = 16  # lanes. Two AVX2 registers at a time hide the latency of the rounding's long chain
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from comet_graph.codec.cpu.code import Array, Code
-from comet_graph.codec.cpu.floats import from_stored, stored_type
-from comet_graph.codec.cpu.kernels import Field, compiled, read_job
-from comet_graph.codec.cpu.values import F32, F64, I32, LANES, Value
 from comet_graph.codec.grid import COUNTER_FACTOR, LARGEST_STEP, LEAST_RMS, MIX_FACTORS, REACH, SAMPLE
+from comet_graph.native.code import Array, Code
+from comet_graph.native.floats import from_stored, stored_type
+from comet_graph.native.kernels import Field, compiled, read_job
+from comet_graph.native.values import F32, F64, I32, LANES, Value
 
 
 class TypicalJob(NamedTuple):

@@ -1,10 +1,10 @@
 """The entropy coder's unary stream: the part of each residual that lies above its block's planes."""
 
-from comet_graph.codec.cpu.code import Array, Code
 from comet_graph.codec.cpu.tiles import transposed
-from comet_graph.codec.cpu.values import I8, I16, I32, I64, Value
 from comet_graph.codec.layout import BLOCK, CHUNK
 from comet_graph.codec.packed import SPARSE_TAIL
+from comet_graph.native.code import Array, Code
+from comet_graph.native.values import I8, I16, I32, I64, Value
 
 _STREAM_ROOM = 32 * 96 // 8 + 64  # the longest stream, and what vector stores overshoot
 

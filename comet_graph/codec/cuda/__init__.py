@@ -28,11 +28,8 @@ from comet_graph.codec.cuda.norms import (
     normalise,
     normalise_and_encode,
 )
-from comet_graph.codec.reference.activations import activate, activation_gradient
 
 __all__ = [
-    "activate",
-    "activation_gradient",
     "apply_mask",
     "decode",
     "encode",

@@ -1,6 +1,5 @@
 """The back end made of torch operations. It runs on any device, and it is the format's specification."""
 
-from comet_graph.codec.reference.activations import activate, activation_gradient
 from comet_graph.codec.reference.bits import apply_mask, pack_mask, pack_offsets, unpack_mask, unpack_offsets
 from comet_graph.codec.reference.norms import (
     measured_table,
@@ -16,8 +15,6 @@ from comet_graph.codec.reference.tensors import decode, encode, rms_step, statis
 from comet_graph.codec.reference.typical import typical_step
 
 __all__ = [
-    "activate",
-    "activation_gradient",
     "apply_mask",
     "decode",
     "encode",

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from comet_graph import codec
+from comet_graph import native
 
 HAS_WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _HAS_AVX2_ONLY = torch.backends.cpu.get_cpu_capability() == "AVX2"
@@ -79,7 +79,7 @@ def _faster_weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: G
         return _channels_first_weight_gradient(grad, x, weight, geometry)
     is_depthwise = geometry.groups > 1 and weight.shape[:2] == (geometry.groups, 1) and not geometry.transposed
     if is_depthwise and x.is_cpu and geometry.dilation == (1, 1) and weight.shape[3] in _WIDE_WINDOWS:
-        return codec.depthwise_gradient(grad, x, weight.shape[2:], geometry.stride, geometry.padding)
+        return native.depthwise_gradient(grad, x, weight.shape[2:], geometry.stride, geometry.padding)
     return None
 
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from comet_graph.codec.cpu.code import Array, Code
-from comet_graph.codec.cpu.kernels import Field, compiled, read_job, shared_parts
-from comet_graph.codec.cpu.threads import run, thread_count
-from comet_graph.codec.cpu.values import F32, LANES
+from comet_graph.native.code import Array, Code
+from comet_graph.native.kernels import Field, compiled, read_job, shared_parts
+from comet_graph.native.threads import run, thread_count
+from comet_graph.native.values import F32, LANES
 
 
 class DepthwiseJob(NamedTuple):

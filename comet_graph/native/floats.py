@@ -4,7 +4,7 @@ import torch
 from llvmlite import ir
 from numba.core.registry import cpu_target
 
-from comet_graph.codec.cpu.values import F16, F32, F64, I16, I32, I64, Value
+from comet_graph.native.values import F16, F32, F64, I16, I32, I64, Value
 
 
 def stored_type(dtype: torch.dtype) -> ir.Type:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from comet_graph.codec.cpu.kernels import COUNTER_STRIDE, MachineCode, Team
+from comet_graph.native.kernels import COUNTER_STRIDE, MachineCode, Team
 
 _LEAST_SHARED = 2**16  # elements; with fewer, waking threads costs more than it saves
 _IMPORTED_BY = os.getpid()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from llvmlite import ir
 from numba.core import cgutils
 
-from comet_graph.codec.cpu.values import BIT, I8, I32, I64, LANES, Operand, Value, bits_in, call_intrinsic, type_suffix
+from comet_graph.native.values import BIT, I8, I32, I64, LANES, Operand, Value, bits_in, call_intrinsic, type_suffix
 
 
 class Code:

@@ -4,11 +4,16 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from comet_graph import codec
-from comet_graph.codec import reference
+from comet_graph import native
 
-KINDS = ("silu", "gelu", "gelu_tanh")
+KINDS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh")}
+
+
+def in_pytorch(kind, x, grad):
+    y = KINDS[kind](x := x.detach().requires_grad_())
+    return y.detach(), *torch.autograd.grad(y, x, grad)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -16,21 +21,21 @@ def test_they_are_exact_to_float32s_rounding(kind):
     sizes = torch.cat([torch.linspace(0, 20, 40001), torch.logspace(-30, 12, 500)])
     x = torch.cat([sizes, -sizes, torch.tensor([math.nan])])
     grad = torch.linspace(0.5, 1, len(x))
-    found = codec.activate(x, kind), codec.activation_gradient(grad, x, kind)
-    wanted = reference.activate(x.double(), kind), reference.activation_gradient(grad.double(), x.double(), kind)
+    found = native.activate(x, kind), native.activation_gradient(grad, x, kind)
+    wanted = in_pytorch(kind, x.double(), grad.double())
     torch.testing.assert_close(found, wanted, rtol=5e-7, atol=5e-7, equal_nan=True, check_dtype=False)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_overflow_stays_visible(kind):
     x = torch.tensor([math.inf, -math.inf])
-    assert not codec.activate(x, kind).isfinite().any()
-    assert not codec.activation_gradient(x, torch.tensor([1.0, -200.0]), kind).isfinite().any()
+    assert not native.activate(x, kind).isfinite().any()
+    assert not native.activation_gradient(x, torch.tensor([1.0, -200.0]), kind).isfinite().any()
 
 
 def test_any_layout():
     x, grad = torch.randn(2, 3, 5, 4, 7, generator=torch.Generator().manual_seed(0))
     last = x.contiguous(memory_format=torch.channels_last)
     for a, b in ((last, last + 1), (last, grad), (x[:, 1:], grad[:, 1:]), (x, grad[:1].expand_as(x)), (x[:0], x[:0])):
-        torch.testing.assert_close(codec.activate(a, "gelu"), reference.activate(a, "gelu"))
-        torch.testing.assert_close(codec.activation_gradient(b, a, "gelu"), reference.activation_gradient(b, a, "gelu"))
+        found = native.activate(a, "gelu"), native.activation_gradient(b, a, "gelu")
+        torch.testing.assert_close(found, in_pytorch("gelu", a, b))

@@ -7,12 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from comet_graph.codec.cpu.code import Array, Code
-from comet_graph.codec.cpu.elementwise import spans
-from comet_graph.codec.cpu.kernels import Field, compiled, read_job
-from comet_graph.codec.cpu.threads import run, thread_count
-from comet_graph.codec.cpu.values import F32, I32, Value
-from comet_graph.codec.vectors import Activation
+from comet_graph.native.activations import Activation
+from comet_graph.native.code import Array, Code
+from comet_graph.native.kernels import Field, compiled, read_job, spans
+from comet_graph.native.threads import run, thread_count
+from comet_graph.native.values import F32, I32, Value
 
 _LANES = 32  # several registers at a time hide the latency of the polynomials
 _LEAST_EXPONENT = -80.0  # below this the result counts as 0, which keeps slow subnormal numbers out
@@ -31,15 +30,8 @@ class ActivationJob(NamedTuple):
     output: Field
 
 
-def activate(x: Tensor, kind: Activation) -> Tensor:
-    return _launch(x, 0, kind)
-
-
-def activation_gradient(grad: Tensor, x: Tensor, kind: Activation) -> Tensor:
-    return _launch(x, grad.data_ptr(), kind)
-
-
-def _launch(x: Tensor, grad: int, kind: Activation) -> Tensor:
+def launch(x: Tensor, grad: int, kind: Activation) -> Tensor:
+    """The activation or, given the address of its output's gradient, its input's."""
     out, count = torch.empty_like(x), x.numel()
     run(compiled(activation, kind, grad != 0), (count, x.data_ptr(), grad, out.data_ptr()), thread_count(count))
     return out

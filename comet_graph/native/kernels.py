@@ -11,7 +11,7 @@ import hashlib
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -19,20 +19,16 @@ import numba
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from comet_graph.codec.cpu.code import Array, Code
-from comet_graph.codec.cpu.values import I64, Value
+from comet_graph.native.code import Array, Code
+from comet_graph.native.values import I64, Value
 
 Field: TypeAlias = Any  # of a job: an int or a Value
 Job = TypeVar("Job", bound=tuple)
 
 COUNTER_STRIDE = 8  # words, so that each has a cache line of its own
+PART = 2**15  # elements that a thread takes at a time
 
-# Read on import, so that it describes the code in memory even if the package is upgraded meanwhile.
-_HERE = Path(__file__).parent
-_SHARED_SOURCES = ("grid.py", "layout.py", "vectors.py", "packed.py")
-_SOURCES = sorted([*_HERE.glob("*.py"), *(_HERE.parent / name for name in _SHARED_SOURCES)])
-_SOURCE_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
-
+_digests: dict[str, str] = {}
 _writers: dict[str, Callable[[Code, Array], None]] = {}
 _compiling = threading.Lock()
 if hasattr(os, "register_at_fork"):  # a child must not inherit Numba's locks while another thread holds them
@@ -56,10 +52,24 @@ class MachineCode:
         self.call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)  # releases the GIL
 
 
+def note_sources(package: str, files: Iterable[Path]) -> None:
+    """What a package's kernels are made from, besides this kit. A change to any of it voids their cache.
+
+    Call it on import, so that it describes the code in memory even if the package is upgraded meanwhile.
+    """
+    sources = sorted({*Path(__file__).parent.glob("*.py"), *files})
+    _digests[package] = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+
+
+note_sources("comet_graph.native", ())
+
+
 @functools.cache
 def compiled(write: Callable[..., None], *options: object) -> MachineCode:
     """The kernel that `write(code, job, *options)` spells out."""
-    name = re.sub(r"\W", "_", "_".join([write.__name__, *map(str, options), _SOURCE_DIGEST]))
+    name = re.sub(
+        r"\W", "_", "_".join([write.__name__, *map(str, options), _digests[write.__module__.rpartition(".")[0]]])
+    )
     _writers[name] = lambda code, job: write(code, job, *options)
 
     def entry(job: int) -> None:
@@ -105,6 +115,13 @@ def shared_parts(code: Code, job: Array, parts: Value, may_go_on: Callable[[], V
 
         with code.repeat_while(take_if_allowed):
             yield part.value
+
+
+@contextlib.contextmanager
+def spans(code: Code, fields: Array, count: Value) -> Iterator[tuple[Value, Value]]:
+    """Loops over the ranges of `count` elements that this thread takes."""
+    with shared_parts(code, fields, (count + PART - 1) // PART) as part:
+        yield part * PART, (part * PART + PART).min(count)
 
 
 @intrinsic(prefer_literal=True)

@@ -1,0 +1,44 @@
+"""Smooth activations, which backward replays from a decoded value. On a CPU, PyTorch's cost more than the decoding."""
+
+import functools
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from comet_graph.native.loading import kernels
+
+Activation = Literal["silu", "gelu", "gelu_tanh"]
+
+
+def activate(x: Tensor, kind: Activation) -> Tensor:
+    """Outside autograd. Agrees with PyTorch to within float32's rounding."""
+    if x.is_cpu and _suits_kernel(x, x) and (module := kernels("activation_kernels")):
+        return module.launch(x, 0, kind)
+    return F.silu(x) if kind == "silu" else F.gelu(x, approximate="none" if kind == "gelu" else "tanh")
+
+
+def activation_gradient(grad: Tensor, x: Tensor, kind: Activation) -> Tensor:
+    if x.is_cpu and _suits_kernel(x, grad) and (module := kernels("activation_kernels")):
+        return module.launch(x, grad.data_ptr(), kind)
+    if kind == "silu":
+        return torch.ops.aten.silu_backward(grad, x)
+    return torch.ops.aten.gelu_backward(grad, x, approximate="none" if kind == "gelu" else "tanh")
+
+
+def _suits_kernel(x: Tensor, other: Tensor) -> bool:
+    for each in (x, other):
+        if type(each) is not Tensor or not each.is_cpu or each.dtype is not torch.float32 or each.is_neg():
+            return False
+    return other.shape == x.shape and _are_dense_alike(x.shape, x.stride(), other.stride())
+
+
+@functools.lru_cache(maxsize=4096)
+def _are_dense_alike(shape: torch.Size, strides: tuple[int, ...], others: tuple[int, ...]) -> bool:
+    expected = 1
+    for stride, other, size in sorted(zip(strides, others, shape, strict=True)):
+        if size != 1 and not stride == other == expected:
+            return False
+        expected *= size
+    return expected > 0
