@@ -54,5 +54,5 @@ def wrap(
     session = Session(settings, outputs)
     net: Module = stand_in_for(module, session)
     if call is not None:
-        rehearse(net, session, *call)
+        rehearse(module, session, *call)
     return net

@@ -23,7 +23,7 @@ def mentions_create_graph(net: nn.Module) -> bool:
         if code is None or (type(owner), code) in seen or str(function.__module__).partition(".")[0] == "torch":
             continue
         seen.add((type(owner), code))
-        words, scope = set(_words(code)), function.__globals__  # type: ignore[union-attr]
+        words, scope = set(words_of(code)), function.__globals__  # type: ignore[union-attr]
         if "create_graph" in words:
             return True
         tables = [scope, vars(owner), *map(vars, type(owner).__mro__)]
@@ -32,11 +32,11 @@ def mentions_create_graph(net: nn.Module) -> bool:
     return False
 
 
-def _words(item: Any) -> Iterator[str]:
+def words_of(item: Any) -> Iterator[str]:
     if isinstance(item, str):
         yield item
     elif isinstance(item, types.CodeType):
-        yield from _words((item.co_names, item.co_consts))
+        yield from words_of((item.co_names, item.co_consts))
     elif isinstance(item, tuple):
         for each in item:
-            yield from _words(each)
+            yield from words_of(each)

@@ -36,7 +36,7 @@ class _Enough(BaseException):
     """Ends a rehearsal. The user's `except Exception` doesn't catch it."""
 
 
-class _Rehearsal:
+class _Rehearsal(capture.Listener):
     def __init__(self, session: Session, net: nn.Module) -> None:
         self.session, self.net = session, net
 
@@ -54,14 +54,13 @@ def rehearse(net: nn.Module, session: Session, args: tuple[Any, ...], kwargs: di
     if not _can_be_interrupted(net):
         return
     args, kwargs = tree_map_only(Tensor, _copy_of, (args, kwargs))
-    base: Any = type(net).__bases__[0]
+    base = type(net)
     session.planner.refuses = True
     try:
-        with leaving_no_trace(net), torch.enable_grad(), capture.capturing(_Rehearsal(session, net), floats_vary=False):
+        with leaving_no_trace(net), torch.enable_grad(), capture.capturing(_Rehearsal(session, net)):
             if not net.training:  # libraries hand out pretrained models in eval(), but it is train() that this is for
                 net.train()
-            with capture.quietly(), torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda _: _):
-                session.entry(net, base.forward, session.outputs, args, kwargs)
+            session.entry(net, base.forward)(net, base.forward, session.outputs, args, kwargs)
     except _Enough:
         pass
     except CometError as error:

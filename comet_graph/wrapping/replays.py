@@ -1,4 +1,4 @@
-"""Calls in a captured graph that run their forward again in backward."""
+"""Recurrent layers in a captured graph, which run their forward again in backward."""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.utils.checkpoint import checkpoint
 
 from comet_graph.runtime.steps.saved import LEAST_BYTES, SavedValues
@@ -19,25 +18,11 @@ _SLICES = 4
 SAVED: ContextVar[SavedValues | None] = ContextVar("saved", default=None)  # of the call in progress
 
 
-def replace_calls(module: fx.GraphModule) -> None:
-    for part in module.modules():
-        if not isinstance(part, fx.GraphModule):
-            continue
-        for node in part.graph.nodes:
-            if node.op == "call_function" and node.target is tag_activation_checkpoint:
-                node.target = checkpointed
-            elif node.op == "call_function" and node.target in _RECURRENT and part is module and not node.kwargs:
-                node.target, node.args = recurrent, (node.target.__name__, *node.args)
-        part.recompile()
-
-
-def checkpointed(body: fx.GraphModule, *args: Any, **options: Any) -> Any:
-    """The user's own checkpoint. Dynamo's form of it leaves it to a compiler to draw the same dropout twice."""
-    options = {"preserve_rng_state": options.get("preserve_rng_state", True)}
-    if "_checkpoint_context_fn" in body.meta:
-        options["context_fn"] = body.meta["_checkpoint_context_fn"]
-    _count("checkpoint", *args)
-    return checkpoint(body, *args, use_reentrant=False, **options)
+def replace_recurrent_layers(module: fx.GraphModule) -> None:
+    for node in module.graph.nodes:
+        if node.op == "call_function" and node.target in _RECURRENT and not node.kwargs:
+            node.target, node.args = recurrent, (node.target.__name__, *node.args)
+    module.recompile()
 
 
 def recurrent(name: str, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
@@ -45,7 +30,7 @@ def recurrent(name: str, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     layer, saved = getattr(torch, name), SAVED.get()
     if saved is None or saved.current.exact or not torch.is_grad_enabled() or x.nbytes < LEAST_BYTES or not has_data(x):
         return layer(x, *rest)  # type: ignore[no-any-return]
-    _count(name, x)
+    count_inputs(name, x)
     replayed = functools.partial(checkpoint, layer, use_reentrant=False)
     if isinstance(rest[2], bool):  # padded, not packed
         state, _, _, layers, dropout, training, bidirectional, batch_first = rest
@@ -74,7 +59,7 @@ def _by_samples(run: Callable[..., Any], x: Tensor, state: Any, time: int) -> tu
     return torch.cat([y.transpose(0, time) for y in ys], 1).transpose(0, time), *(torch.cat(s, 1) for s in finals)
 
 
-def _count(name: str, *values: Any) -> None:
+def count_inputs(name: str, *values: Any) -> None:
     if (saved := SAVED.get()) is not None:
         for value in values:
             if isinstance(value, Tensor):

@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import fnmatch
+import functools
 import itertools
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,7 +24,7 @@ from comet_graph.runtime.steps.saved import UNCAPTURED, SavedValues
 from comet_graph.runtime.steps.tape import Tape
 from comet_graph.settings import Settings
 from comet_graph.sizes import format_size
-from comet_graph.wrapping import capture, ties
+from comet_graph.wrapping import capture, dynamo, ties
 from comet_graph.wrapping.double_backward import mentions_create_graph
 from comet_graph.wrapping.outputs import checked_keys, rebuilt, without_others
 from comet_graph.wrapping.planner import Planner
@@ -32,7 +34,12 @@ from comet_graph.wrapping.signatures import describe_call
 PICKLE_VERSION = 1
 _FLOATS_VARY_AFTER = 4  # calls that needed a new capture
 _MOST_CAPTURES = 32  # such calls in a row
+_NEVER_ENTERED = (
+    "the wrapped module has not been entered with gradients on, so it has saved nothing. "
+    "Train what `wrap` returned, and not the module that was passed to it"
+)
 _FIRST_PASSES: weakref.WeakSet[Pass] = weakref.WeakSet()  # of any wrapped module, while their autograd graphs live
+_SALTING = threading.Lock()
 
 
 class Session:
@@ -44,56 +51,79 @@ class Session:
         self.planner = Planner(settings, self.manager)
         self.uncaptured: dict[str, None] = {}  # the reasons, in order
         self.last_call: dict[str, Any] | None = None  # shapes and types, for export_onnx
-        self.entries: dict[tuple[int, ...], Callable[..., Any]] = {}  # by the global hooks that they were made under
+        self.entries: dict[Any, Callable[..., Any]] = {}
         self.forwards: dict[Any, Any] = {}  # by class; Dynamo's guards don't notice one being replaced
         self.calls = 0
         self.captures = 0  # calls that brought a new graph
         self.captures_in_a_row = 0
         self.patterns_checked = False
+        self.lock = threading.RLock()  # threads may share a module
+        self.step: tuple[int, set[Any]] = 0, set()  # the last one, and the ways in that it took
         self._differentiates: bool | None = None
 
-    @property
-    def entry(self) -> Callable[..., Any]:
-        if any(cls.forward != forward for cls, forward in self.forwards.items()):
-            self.entries, self.forwards = {}, {}
-        if (hooks := capture.global_hooks()) not in self.entries:
-            self.entries = {key: entry for key, entry in self.entries.items() if not key}
-            self.entries[hooks] = capture.new_entry()
-        return self.entries[hooks]
+    def entry(self, target: nn.Module, function: Callable[..., Any]) -> Callable[..., Any]:
+        """One for each way in, so that Dynamo doesn't take their differing sizes for sizes that vary."""
+        with self.lock:
+            if any(cls.forward != forward for cls, forward in self.forwards.items()):
+                self.entries, self.forwards = {}, {}
+            hooks = capture.global_hooks()
+            if (key := (hooks, type(target), function)) not in self.entries:
+                self.entries = {other: entry for other, entry in self.entries.items() if other[0] in ((), hooks)}
+                self.entries[key] = capture.new_entry()
+            return self.entries[key]
 
-    def call(self, net: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """`function(net, *args, **kwargs)`, with less held for backward."""
-        outer = capture.listener()
+    def call(
+        self, net: nn.Module, target: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any, is_forward: bool
+    ) -> Any:
+        """`function(target, *args, **kwargs)`, with less held for backward. The target is `net` or a part of it."""
+        outer, keys = capture.listener(), self.outputs if is_forward else None
         if not torch.is_grad_enabled() or _is_transformed() or _is_checkpointed():
-            result = function(net, *args, **kwargs)
-            result = result if self.outputs is None else without_others(result, self.outputs)
+            result = function(target, *args, **kwargs)
+            result = result if keys is None else without_others(result, keys)
         elif isinstance(outer, Call) and outer.session is self:  # by recursion
-            return self.entry(net, function, None, args, kwargs)
+            return self.entry(target, function)(target, function, None, args, kwargs)
         else:
-            result = self._step(net, function, args, kwargs)
-        return result if self.outputs is None else rebuilt(result[0], result[1], self.outputs)
+            entry = functools.partial(self.entry(target, function), target, function, keys)
+            result = self._step(net, (id(target), function), entry, args, kwargs)
+            if is_forward and (self.last_call is None or self.captures_in_a_row):
+                self.last_call = describe_call(args, kwargs)
+        return result if keys is None else rebuilt(result[0], result[1], keys)
 
-    def _step(self, net: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _step(self, net: nn.Module, way: Any, entry: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-        call, graphs = Call(self, net, inputs), len(self.planner.programs)
-        self._salt(call.current)
-        self.calls += 1
-        with call.running(), self._stance():
-            result = self.entry(net, function, self.outputs, args, kwargs)
+        with self.lock:
+            with self._adding_up(way):
+                call, graphs = Call(self, net, inputs), len(self.planner.programs)
+            self._salt(call.current)
+            self.calls += 1
+        with call.running():
+            result = entry(args, kwargs)
         call.saved.collect(UNCAPTURED, tree_leaves(result))
         call.saved.finish(lambda: itertools.chain(inputs, net.buffers()))
-        is_new = len(self.planner.programs) > graphs
-        if is_new or self.calls == 1:
-            self.note_classes(net)
-            self.last_call = describe_call(args, kwargs)
-        self._count(is_new)
-        if isinstance(budget := self.settings.memory_budget, int) and not self.planner.is_whole:
-            self._check_held(budget)
-        if not (self.patterns_checked or self.manager.exact):
-            self.patterns_checked = True
-            if complaint := self.unmatched_pattern():
-                warnings.warn(complaint, CometWarning, stacklevel=2)
+        with self.lock:
+            is_new = len(self.planner.programs) > graphs
+            if is_new or not self.forwards:
+                self.note_classes(net)
+            self._count(is_new)
+            if isinstance(budget := self.settings.memory_budget, int) and not self.planner.is_whole:
+                self._check_held(budget)
+            if not (self.patterns_checked or self.manager.exact):
+                self.patterns_checked = True
+                if complaint := self.unmatched_pattern():
+                    warnings.warn(complaint, CometWarning, stacklevel=2)
         return result
+
+    @contextlib.contextmanager
+    def _adding_up(self, way: Any) -> Iterator[None]:
+        """A new call starts the report afresh, but `decode` after `encode` belongs to the same step."""
+        manager, (step, ways) = self.manager, self.step
+        held = manager.usage, manager.mask_bytes, manager.kept_bytes
+        yield
+        if step == manager.steps and ways and way not in ways:
+            manager.usage, manager.mask_bytes, manager.kept_bytes = held
+            ways.add(way)
+        else:
+            self.step = manager.steps, {way}
 
     def note_classes(self, net: nn.Module) -> None:
         classes = {type(part) for part in net.modules() if not isinstance(part, torch.jit.ScriptModule)}
@@ -107,9 +137,10 @@ class Session:
     def _salt(self, current: Pass) -> None:
         """Equal blocks differ in their dither by their order in the first step, which another run repeats."""
         if not self.manager.forwards and not current.exact:
-            if place := sum(not other.entered for other in _FIRST_PASSES):
-                self.manager.seed = codec.mix(self.manager.seed, place)
-            _FIRST_PASSES.add(current)
+            with _SALTING:
+                if place := sum(not other.entered for other in _FIRST_PASSES):
+                    self.manager.seed = codec.mix(self.manager.seed, place)
+                _FIRST_PASSES.add(current)
 
     def _count(self, captured: bool) -> None:
         self.captures += captured
@@ -123,11 +154,6 @@ class Session:
                     CometWarning,
                     stacklevel=2,
                 )
-
-    def _stance(self) -> contextlib.AbstractContextManager[Any]:
-        if self.captures_in_a_row >= _MOST_CAPTURES:
-            return torch.compiler.set_stance("eager_on_recompile")
-        return capture.quietly() if self.captures_in_a_row or self.calls == 1 else contextlib.nullcontext()
 
     def _check_held(self, budget: int) -> None:
         manager = self.manager
@@ -154,7 +180,7 @@ class Session:
             owner = reference()
             return {} if owner is None else dict(owner.named_parameters(remove_duplicate=False))
 
-        return Part(self.manager, weights, tuple(self.uncaptured))
+        return Part(self.manager, weights, tuple(self.uncaptured) if self.calls else (_NEVER_ENTERED, *self.uncaptured))
 
     def to_data(self) -> dict[str, Any]:
         return {
@@ -178,7 +204,7 @@ class Session:
         return session
 
 
-class Call:
+class Call(capture.Listener):
     """One call of a wrapped module, which may run several graphs."""
 
     def __init__(self, session: Session, net: nn.Module, inputs: Sequence[Tensor]) -> None:
@@ -186,16 +212,20 @@ class Call:
         batch = next((x.shape[0] for x in inputs if x.dim() and not x.is_nested), 1)
         self.current = Pass(session.manager, batch)
         self.saved = SavedValues(self.current, session.settings.error_bounds)
+        self.floats_vary = session.captures >= _FLOATS_VARY_AFTER
+
+    def wants(self, frame: Any) -> bool:
+        return self.session.captures_in_a_row < _MOST_CAPTURES
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         token, reasons = SAVED.set(self.saved), len(self.session.uncaptured)
         try:
-            with _modes_restored(), capture.capturing(self, self.session.captures >= _FLOATS_VARY_AFTER):
+            with _modes_restored(), capture.capturing(self):
                 yield
         except Exception:
             for reason in list(self.session.uncaptured)[reasons:]:
-                if reason.startswith(capture.FAILED):  # on a bad input, and it would never try that code again
+                if reason.startswith(dynamo.FAILED):  # on a bad input, and it would never try that code again
                     del self.session.uncaptured[reason]
                     self.session.entries.clear()
             raise
@@ -210,7 +240,8 @@ class Call:
             self.saved.error_bounds = {"*": 0.0}
             return graph.module(*arguments)
         self.saved.collect(UNCAPTURED, arguments)
-        program, budget = self.session.planner.program_for(graph, self.net, arguments, self.note_uncaptured)
+        with self.session.lock:
+            program, budget = self.session.planner.program_for(graph, self.net, arguments, self.note_uncaptured)
         if graph.tied:
             arguments = [ties.shared(x) if i in graph.tied else x for i, x in enumerate(arguments)]
         if graph.subclasses:

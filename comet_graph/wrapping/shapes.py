@@ -20,7 +20,7 @@ from comet_graph.wrapping.planner import Scopes, planning
 from comet_graph.wrapping.stand_in import made_plain
 
 
-class Captured:
+class Captured(capture.Listener):
     """What plans each graph of one call, in order, and what the code between them saves."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -31,17 +31,15 @@ class Captured:
 
     def run_graph(self, graph: capture.Graph, arguments: Sequence[Any]) -> Any:
         self.graphs.append(planning(graph, self.module, self.scopes.of(graph, self.module, arguments), arguments))
-        with saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing):
+        with saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
             return graph.module(*arguments)
 
-    def save_outside(self, tensor: Tensor) -> None:
+    def save_outside(self, tensor: Tensor) -> Tensor:
         if tensor.layout is torch.strided and not isinstance(
             tensor if tensor._base is None else tensor._base, nn.Parameter
         ):
             self.saved_outside[tensor.untyped_storage()._cdata] = tensor.untyped_storage()
-
-    def note_uncaptured(self, reason: str) -> None:
-        pass
+        return tensor.detach()
 
 
 def capture_from_shapes(
@@ -52,9 +50,9 @@ def capture_from_shapes(
     with (
         on_shapes_alone(module),
         as_fakes(module, (args, kwargs)) as (args, kwargs),
-        capture.capturing(listener, floats_vary=False),
+        capture.capturing(listener),
         autocasting(precision),
-        saved_tensors_hooks(listener.save_outside, lambda nothing: nothing),
+        saved_tensors_hooks(listener.save_outside, lambda tensor: tensor),
     ):
         capture.new_entry()(module, type(module).__call__, outputs, args, kwargs)
     return listener
