@@ -22,6 +22,16 @@ _OPERATORS = {
 }  # fmt: skip
 # torch has these with other arguments than torch.nn.functional.
 _TWO_SIGNATURES = ("batch_norm", "instance_norm", "embedding", "embedding_bag")
+ELEMENTWISE = frozenset([
+    "add", "sub", "rsub", "mul", "div", "floordiv", "mod", "neg", "abs", "pow", "square", "sqrt", "rsqrt", "reciprocal",
+    "exp", "expm1", "log", "log1p", "log2", "xlogy", "logaddexp", "sin", "cos", "tanh", "sigmoid", "logsigmoid",
+    "log_sigmoid", "softplus", "softsign", "relu", "gelu", "silu", "hardtanh", "clamp", "clip", "clamp_min",
+    "clamp_max", "maximum", "minimum", "where", "masked_fill", "nan_to_num", "lerp", "addcmul", "lt", "le", "gt", "ge",
+    "eq", "ne", "isfinite", "isinf", "isnan", "invert", "bitwise_not", "bitwise_and", "bitwise_or", "xor",
+    "logical_not", "logical_and", "logical_or", "logical_xor",
+])  # fmt: skip
+CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "bool", "int", "long", "contiguous", "clone")
+RESHAPES = ("view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 

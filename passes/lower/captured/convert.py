@@ -22,6 +22,7 @@ from comet_graph.ir.plan import is_kernel, present
 from comet_graph.passes.lower.captured import boundary
 from comet_graph.passes.lower.captured.calls import example, is_dense, is_float, name_of, same, tensors_of
 from comet_graph.passes.lower.captured.effects import Effects, changes_mode
+from comet_graph.passes.lower.captured.heads import tile_heads
 from comet_graph.passes.lower.captured.naming import Names
 from comet_graph.passes.lower.captured.ordering import drop_unread, keep_order
 from comet_graph.passes.lower.captured.rules import Helper, Operand, Site, Use, cast, proposals
@@ -66,6 +67,8 @@ class _Converter:
         self.sizes = Sizes(graph, sizes)
         self.sizes.detach_from_activations()
         self.effects = Effects(graph)
+        if tile_heads(graph, self.effects, self.sizes):
+            self.effects = Effects(graph)
         self.names = Names(scope)
         self.saves = Saves(module, self.sizes)
         self.added = fx.Graph()  # holds the calls that the module didn't make
@@ -117,6 +120,9 @@ class _Converter:
         if use is None:
             self.whole[node] = self._original(node)
             self.saves.note(self.nodes[-1], saved, self.whole)
+            if "keeps" in node.meta:  # its example didn't come from this call
+                self.nodes[-1].meta["saved"] = [(self.whole[x], 0, 0, False) for x in node.meta["keeps"]]
+                self.nodes[-1].meta["workspace"] = node.meta.get("workspace", (0, 0))
             return
         if use.replaces is not None:
             self.whole[use.replaces].producer().meta["ordered"] = False  # type: ignore[union-attr]
@@ -161,7 +167,7 @@ class _Converter:
             return False
         is_heavy = use.replaces is not None or (bool(use.kernel) and not KERNELS[use.kernel].cheap)  # type: ignore[attr-defined]
         is_worthwhile = is_heavy or result.requires_grad or any(x in self.inner for x in read)
-        return is_worthwhile and (result.dim() >= 2 or name_of(node) == "cross_entropy")
+        return is_worthwhile and (result.dim() >= 2 or name_of(node) == "vocabulary_loss")
 
     def _kernel(self, node: fx.Node, use: Use, is_last: bool = False) -> ir.Value:
         """The last kernel of a call also has to give the type that autocast, or an in-place call, gives."""
@@ -271,7 +277,7 @@ class _Converter:
         y = self._value(self.names.of(node, f"{label}/whole" if is_spare else label), self._type(example(node)))
         made = ir.Node(CALL_DOMAIN, label, inputs, outputs=[y], name=y.name)
         made.meta["fx"], made.meta["changes_mode"] = node, changes_mode(node)
-        made.meta["is_view"] = self.effects.is_alias(node)
+        made.meta["is_view"] = self.effects.is_alias(node) or node.meta.get("is_view", False)
         self._append(made, not is_spare and not self.effects.is_pure(node))
         return y
 

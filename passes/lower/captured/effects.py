@@ -7,6 +7,9 @@ import torch
 from torch import Tensor, fx
 
 from comet_graph.passes.lower.captured.calls import (
+    CASTS,
+    ELEMENTWISE,
+    RESHAPES,
     example,
     has_usual_layout,
     is_contiguous,
@@ -20,14 +23,10 @@ Memory = tuple[int, int]  # a storage, and how many private writes it has had
 
 # Calls that draw nothing and read only their arguments, so that they may move or go.
 _PURE = frozenset([
-    "add", "sub", "mul", "div", "neg", "pow", "square", "sqrt", "rsqrt", "exp", "log", "sin", "cos", "tanh", "sigmoid",
-    "relu", "mean", "sum", "matmul", "addmm", "linear", "cat", "stack", "getitem", "getattr", "view", "view_as",
-    "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "transpose", "t", "movedim",
-    "swapaxes", "expand", "expand_as", "repeat", "repeat_interleave", "narrow", "select", "split", "chunk", "unbind",
-    "contiguous", "clone", "detach", "to", "float", "double", "half", "bfloat16", "type", "type_as", "size", "numel",
-    "arange", "zeros", "ones", "empty", "full", "tensor", "pad",
-    "lt", "le", "gt", "ge", "eq", "ne", "bitwise_and", "bitwise_or", "invert", "cumsum", "diff", "tril", "triu",
-    "new_ones", "new_zeros", "bool", "long",
+    *ELEMENTWISE, *CASTS, *RESHAPES, "mean", "sum", "matmul", "addmm", "linear", "cat", "stack", "getitem", "getattr",
+    "permute", "transpose", "t", "movedim", "swapaxes", "expand", "expand_as", "repeat", "repeat_interleave", "narrow",
+    "select", "split", "chunk", "unbind", "detach", "size", "numel", "arange", "zeros", "ones", "empty", "full",
+    "tensor", "pad", "cumsum", "diff", "tril", "triu", "new_ones", "new_zeros", "new_full", "token_rows",
 ])  # fmt: skip
 _PRIVATE = frozenset([
     "add_", "sub_", "mul_", "div_", "neg_", "relu", "relu_", "relu6", "leaky_relu", "leaky_relu_", "hardtanh",
@@ -70,6 +69,7 @@ class Effects:
         self.is_transformed = any(part in name for name in names for part in _TRANSFORMS)
         self.picks_attention = any("sdpa_kernel" in name for name in names)
         self.returned = set(graph.output_node().all_input_nodes)
+        self.trains = any(x.grad_fn for node in graph.nodes if node.op.startswith("call") for x in tensors_of(node))
         for node in graph.nodes:
             self._known_writes.update(storage_of(x) for target in _written(node) for x in tensors_of(target))
         segment = 0
@@ -149,13 +149,16 @@ class Effects:
             return False
         memory = next(iter(self.memory[target]))
         holders = self.holders[memory]
-        if memory in self.writers or target in self.misplaced or not x.requires_grad or not all(map(name_of, holders)):
+        if memory in self.writers or target in self.misplaced or not all(map(name_of, holders)):
+            return False
+        if not x.requires_grad and self.trains:  # no kernel would take its place, so it would only gain a copy
             return False
         for holder in holders:
             is_read_later = any(self.position[user] > self.position[node] for user in holder.users)
             if self.segment[holder] != self.segment[node] or (is_read_later and example(holder) is not x):
                 return False
-            if not all(y.requires_grad for y in tensors_of(holder)) or not all(map(_hides_nothing, holder.users)):
+            is_alike = all(y.requires_grad == x.requires_grad for y in tensors_of(holder))
+            if not is_alike or not all(map(_hides_nothing, holder.users)):
                 return False
         return True
 

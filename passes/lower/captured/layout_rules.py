@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch.fx import Node
 
-from comet_graph.passes.lower.captured.calls import example, fixed, is_dense, is_float, name_of, same
+from comet_graph.passes.lower.captured.calls import RESHAPES, example, fixed, is_dense, is_float, name_of, same
 from comet_graph.passes.lower.captured.rules import Operand, Site, Use, cast, lowers, rank, shape
 
 
@@ -21,7 +22,7 @@ def reshaped(x: Operand, before: Sequence[Any], after: Sequence[Any]) -> Use | N
     return Use("reshape", x, shape=sizes) if sizes.count(-1) <= 1 else None
 
 
-@lowers("view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")
+@lowers(*RESHAPES)
 def _reshape(site: Site, input: Node, *args: Any, **kwargs: Any) -> Use | None:
     is_same_type = site.result.dtype == example(input).dtype  # `view` also reinterprets bits
     return reshaped(input, shape(input), site.result.shape) if is_same_type else None
@@ -125,11 +126,13 @@ def _index(site: Site, input: Node, index: Any) -> Use | None:
     return reshaped(x, sizes, site.result.shape)
 
 
-def per_axis(index: Any, count: int) -> list[Any] | None:
+def per_axis(index: Any, count: int, may_vary: bool = False) -> list[Any] | None:
     """A basic index with an entry for every axis: a number, a slice of step 1, or None for a new axis."""
     entries = list(index) if isinstance(index, tuple) else [index]
     for entry in entries:
         bounds = (entry.start, entry.stop) if isinstance(entry, slice) and entry.step in (None, 1) else (entry,)
+        if may_vary and isinstance(entry, slice) and entry.step in (None, 1):
+            bounds = tuple(bound for bound in bounds if not isinstance(example(bound), torch.SymInt))
         if entry is not ... and not all(bound is None or type(bound) is int for bound in bounds):
             return None
     if entries.count(...) > 1:

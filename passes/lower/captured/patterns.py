@@ -1,18 +1,15 @@
 """Layers that people write out as several calls, each as one kernel."""
 
-import dataclasses
 import math
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 
-from comet_graph.passes.lower.captured.calls import example, fixed, is_float, name_of, same
+from comet_graph.passes.lower.captured.calls import example, fixed, is_float, same
 from comet_graph.passes.lower.captured.layer_rules import linear
 from comet_graph.passes.lower.captured.layout_rules import per_axis
-from comet_graph.passes.lower.captured.replayed_loss import replayed_cross_entropy, workspace_bytes
-from comet_graph.passes.lower.captured.rules import Helper, Site, Use, lowers, rank, shape, source_of
+from comet_graph.passes.lower.captured.rules import Site, Use, lowers, rank, shape, source_of
 
 # A pattern is a call's name with patterns for its arguments, a number, or a name that captures what stands there.
 Pattern = tuple[Any, ...] | float | str
@@ -118,75 +115,3 @@ def _linear_on_flat_rows(site: Site, input: Node, *sizes: Any) -> Use | None:
         return None
     fits = same(shape(x)[-1:], shape(merge)[-1:]) and same((*shape(x)[:-1], shape(input)[-1]), site.result.shape)
     return linear(x, found["weight"], found["bias"], transposed=1) if fits else None
-
-
-@lowers("cross_entropy")
-def _vocabulary_loss(
-    site: Site, input: Node, target: Any, weight: Node | None = None, size_average: None = None,
-    ignore_index: int = -100, reduce: None = None, reduction: str = "mean", label_smoothing: float = 0.0,
-) -> Use | None:  # fmt: skip
-    if size_average is not None or reduce is not None or rank(input) != 2 or example(target).dtype != torch.int64:
-        return None
-    if site.result.dtype not in _WIDE or (weight is not None and example(weight).requires_grad):
-        return None
-    private = _projection(site, input)
-    if not (found := private or _projection(dataclasses.replace(site, shares=True), input)):
-        return None
-    layer, (hidden, matrix, bias), transposed, steps = found
-    features, tokens = shape(hidden)[-1], shape(input)[0]
-    if not (fixed(shape(input)[1]) or 0) > (fixed(features) or math.inf):
-        return None  # the logits are no larger than what they are made from
-    if site.result.dtype != torch.promote_types(example(matrix).dtype, torch.float32):
-        return None
-    rows = Helper(token_rows, (hidden, steps), example(hidden), (tokens, features), is_view=not steps)
-    settings = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
-    if not private:
-        given = (input, rows, matrix, bias, target, weight, transposed, example(layer).dtype, settings)
-        return Use(
-            "",
-            Helper(
-                replayed_cross_entropy,
-                given,
-                site.result,
-                site.result.shape,
-                saves=[1],
-                workspace=workspace_bytes,
-            ),
-        )
-    return Use("linear_cross_entropy", rows, matrix, bias, target, weight, transposed=transposed, **settings)
-
-
-def _projection(site: Site, logits: Node) -> tuple[Node, tuple[Any, ...], int, list[Any]] | None:
-    """The linear layer behind the logits, and the indices that picked tokens after it."""
-    steps: list[Any] = []
-    moves = ("view", "reshape", "flatten", "contiguous", "to", "float", "getitem")
-    while (node := site.producer(logits, *moves)) and isinstance(source := node.args[0], Node):
-        before, after = example(source), example(node)
-        if not is_float(before) or not same(before.shape[-1:], after.shape[-1:]) or before.device != after.device:
-            return None
-        if after.dtype != before.dtype and (after.dtype != torch.float32 or name_of(node) == "view"):
-            return None
-        if name_of(node) == "getitem":
-            index = per_axis(node.args[1], before.dim())
-            if index is None or index[-1] != slice(None) or _is_reshaped(site, source):
-                return None
-            steps.insert(0, tuple(index))
-        logits = source
-    layer = site.producer(logits, "linear", "matmul")
-    if layer is None or layer.kwargs or not all(x is None or is_float(example(x)) for x in layer.args):
-        return None
-    hidden, matrix, bias = (*layer.args, None)[:3]
-    use = linear(hidden, matrix, bias, int(name_of(layer) == "matmul"))  # type: ignore[arg-type]
-    return None if use is None else (layer, use.inputs, use.attributes["transposed"], steps)
-
-
-def _is_reshaped(site: Site, logits: Any) -> bool:
-    while node := site.producer(logits, "contiguous", "to", "float", "getitem"):
-        logits = node.args[0]
-    return site.producer(logits, "linear", "matmul") is None
-
-
-def token_rows(hidden: Tensor, indices: list[Any]) -> Tensor:
-    for index in indices:
-        hidden = hidden[index]
-    return hidden.reshape(-1, hidden.shape[-1])

@@ -52,6 +52,14 @@ class Sizes:
                     options = {"dtype": like.dtype, "device": like.device}
                     node.update_arg(0, self.graph.call_function(torch.empty, (0,), options))
 
+    def as_nodes(self, args: Any, reader: fx.Node) -> Any:
+        """Arguments for a new call before `reader`, with calls that find the symbolic sizes among them."""
+        self._made.clear()  # those may come later
+        with self.graph.inserting_before(reader):
+            return fx.node.map_aggregate(
+                args, lambda x: self._node_for(x, reader) if isinstance(x, torch.SymInt) else x
+            )
+
     def _recompute(self, node: fx.Node) -> None:
         value = example(node)
         sizes = list(value) if isinstance(value, torch.Size) else [value]

@@ -307,7 +307,7 @@ def test_logits_with_another_reader_exist():
         return F.cross_entropy(logits, labels), logits
 
     planned = check(head, torch.randn(5, 3, requires_grad=True), torch.randn(9, 3), torch.randint(9, (5,)))
-    assert planned.kernels == ["linear"] and "replayed_cross_entropy" in planned.opaque
+    assert planned.kernels == ["linear"] and "head" in planned.opaque
 
 
 @pytest.mark.parametrize(("offset", "is_causal"), [(0, True), (1, False)])
