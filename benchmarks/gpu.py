@@ -10,6 +10,7 @@ With --dry-run, the same steps run at toy sizes on the CPU, which checks this sc
 import argparse
 import functools
 import json
+import re
 import subprocess
 import sys
 import time
@@ -44,7 +45,8 @@ class Session(argparse.Namespace):
 
 def run_tests(session: Session) -> None:
     # Only these files are collected, since others need packages that a bare machine may lack.
-    files = sorted((ROOT / "tests").rglob("test_*cuda*.py"))
+    files = sorted((ROOT / "tests").rglob("test_*.py"))
+    files = [file for file in files if re.search(r"mark\.gpu|import .*\bdevice\b", file.read_text(encoding="utf-8"))]
     options = ["--collect-only", "-qq"] if session.dry_run else ["-q", "-rsf"]
     status = subprocess.run([sys.executable, "-m", "pytest", "-m", "gpu", *options, *files], cwd=ROOT).returncode
     session.record(passed=status == 0)
