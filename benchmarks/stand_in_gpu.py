@@ -213,7 +213,6 @@ def stand_in_gpu() -> Iterator[Gpu]:
     counted = _CountedBackend(gpu)
     patches = (
         (backends, "backend_for", lambda x: counted),
-        (backend, "_collectors", {}),
         (device, "driver", gpu),
         (device, "runtime", gpu),
         (overflow, "pinned_bytes", lambda count: torch.empty(count, dtype=torch.uint8, device="cpu")),
@@ -228,6 +227,7 @@ def stand_in_gpu() -> Iterator[Gpu]:
         (F, "scaled_dot_product_attention", _fused_attention),
     )
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(backend.collectors, clear=True))
         for patch in patches:
             stack.enter_context(mock.patch.object(*patch))
         stack.enter_context(_TorchCalls(gpu))

@@ -55,7 +55,8 @@ class Backend(Protocol):
 
     def unpack_offsets(self, words: Tensor, tables: WindowTables, inner: int, start: int, out: Tensor) -> None: ...
 
-    # `norms.py` describes the rest. Their tensors pass its `fuses`, and their vectors are float32.
+    # `norms.py` describes the rest. Their tensors pass its `fuses`, and their vectors are contiguous.
+    # Each pair of vectors is float32 or narrow, and there is at most one narrow type.
 
     def moments(self, x: Tensor) -> Moments: ...
 
@@ -102,15 +103,15 @@ class Backend(Protocol):
         sums: Tensor | None,
     ) -> Tensor: ...
 
-    def norm_correction(self, sums: Tensor, table: Tensor, share: float) -> tuple[Tensor, Tensor]:
+    def norm_correction(self, sums: Tensor, table: Tensor, share: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """`share` is each value's in its channel's statistics."""
 
     def norm_gradient(self, packed: Packed, table: Tensor, grad: Tensor, out: Tensor) -> None: ...
 
 
 def backend_for(x: Tensor) -> Backend:
-    if type(x) is Tensor and x.is_cpu:  # the usual case skips the slower questions
-        return _device_backend("cpu")
+    if type(x) is Tensor and (x.is_cpu or x.is_cuda):  # the usual cases skip the slower questions
+        return _device_backend("cpu" if x.is_cpu else "cuda")
     if x.is_meta or isinstance(x, FakeTensor):
         return shapes_only
     return _device_backend("cpu" if x.is_cpu else x.device.type)

@@ -1,5 +1,6 @@
 """Exact packing of masks and pooling offsets: checks the arguments and hands the work to a back end."""
 
+import functools
 import itertools
 
 import torch
@@ -15,7 +16,7 @@ from comet_graph.errors import CometError
 def pack_mask(x: Tensor) -> PackedBits:
     """One bit per element: x itself if it is bool, otherwise x > 0."""
     x = dense(x if x.dtype == torch.bool or x.dtype in FLOAT_TYPES else x > 0)
-    words = _empty_words(x, 1)
+    words = x.new_empty(-(-x.numel() // BLOCK), dtype=torch.int32)
     if x.numel():
         backends.backend_for(x).pack_mask(x, words)
     return PackedBits(words, layout_of(x.shape, x.stride()))
@@ -23,13 +24,14 @@ def pack_mask(x: Tensor) -> PackedBits:
 
 def unpack_mask(bits: PackedBits, rows: Rows = None) -> Tensor:
     """The bool mask, or the range `rows` of its first dimension."""
-    _check_window(bits, None)
+    if bits.window is not None:
+        raise _wrong_window(bits, None)
     span = bits.layout.span(rows)
     if span is None:
         assert rows is not None
         return unpack_mask(bits)[rows[0] : rows[1]].clone()
     start, shape = span
-    out = bits.layout.empty(shape, torch.bool, bits.device)
+    out = torch.empty_strided(shape, bits.layout.strides, dtype=torch.bool, device=bits.words.device)
     if out.numel():
         backends.backend_for(bits.words).unpack_mask(bits.words, start, out)
     return out
@@ -39,10 +41,11 @@ def apply_mask(
     bits: PackedBits, grad: Tensor, rows: Rows = None, *, scale: float = 1.0, out: Tensor | None = None
 ) -> Tensor:
     """grad * scale where the mask is set, and 0 elsewhere. `grad` covers just `rows`, and `out` may be `grad`."""
-    _check_window(bits, None)
-    span = bits.layout.span(rows)
-    shape = bits.shape if rows is None else (rows[1] - rows[0], *bits.shape[1:])
-    if grad.shape != shape or grad.device != bits.device:
+    if bits.window is not None:
+        raise _wrong_window(bits, None)
+    layout, span = bits.layout, bits.layout.span(rows)
+    shape = layout.shape if rows is None else (rows[1] - rows[0], *layout.shape[1:])
+    if grad.shape != shape or grad.device != bits.words.device:
         raise CometError(f"A mask of {tuple(shape)} on {bits.device} got {tuple(grad.shape)} on {grad.device}.")
     if out is not None and (out.shape, out.dtype, out.device) != (grad.shape, grad.dtype, grad.device):
         raise CometError("`out` must have the shape, type and device of the tensor that is masked.")
@@ -50,12 +53,12 @@ def apply_mask(
     if grad.requires_grad and torch.is_grad_enabled():  # a double backward differentiates this step
         masked = torch.where(unpack_mask(bits, rows), grad * scale, 0)
         return masked if out is None else out.copy_(masked)
-    if span is None or grad.dtype not in FLOAT_TYPES or (out is not None and not bits.layout.matches(out)):
+    if span is None or grad.dtype not in FLOAT_TYPES or (out is not None and not layout.matches(out)):
         return torch.mul(grad, scale, out=out).masked_fill_(unpack_mask(bits, rows).logical_not_(), 0)
 
     if out is None:
-        out = bits.layout.empty(shape, grad.dtype, grad.device)
-    if grad.is_neg() or not bits.layout.matches(grad):
+        out = torch.empty_strided(shape, layout.strides, dtype=grad.dtype, device=grad.device)
+    if grad.is_neg() or (grad.stride() != layout.strides and not layout.matches(grad)):
         grad = out.copy_(grad)
     if out.numel():
         backends.backend_for(grad).apply_mask(bits.words, span[0], grad, scale, out)
@@ -73,7 +76,7 @@ def pack_offsets(indices: Tensor, window: Window) -> PackedBits:
     layout = layout_of(indices.shape, indices.stride())
     if _pixel_stride(layout, spatial) is None:
         return pack_offsets(indices.contiguous(), window)
-    words = _empty_words(indices, window.bits)
+    words = indices.new_empty(-(-layout.count // BLOCK) * window.bits, dtype=torch.int32)
     if words.numel() and (backend := backends.backend_for(indices)) is not backends.shapes_only:
         tables = window_tables(window, indices.shape[-spatial:], indices.device)
         backend.pack_offsets(indices, tables, _pixel_stride(layout, spatial) or 1, words)
@@ -82,30 +85,27 @@ def pack_offsets(indices: Tensor, window: Window) -> PackedBits:
 
 def unpack_offsets(bits: PackedBits, window: Window, rows: Rows = None) -> Tensor:
     """The int64 indices, or the range `rows` of their first dimension. They always lie inside the input."""
-    _check_window(bits, window)
+    if bits.window is not window and bits.window != window:
+        raise _wrong_window(bits, window)
     span = bits.layout.span(rows)
     if span is None:
         assert rows is not None
         return unpack_offsets(bits, window)[rows[0] : rows[1]].clone()
     start, shape = span
     spatial = len(window.kernel)
-    out = bits.layout.empty(shape, torch.int64, bits.device)
+    out = torch.empty_strided(shape, bits.layout.strides, dtype=torch.int64, device=bits.words.device)
     if out.numel() and (backend := backends.backend_for(bits.words)) is not backends.shapes_only:
-        tables = window_tables(window, bits.shape[-spatial:], bits.device)
+        tables = window_tables(window, bits.layout.shape[-spatial:], out.device)
         backend.unpack_offsets(bits.words, tables, _pixel_stride(bits.layout, spatial) or 1, start, out)
     return out
 
 
-def _empty_words(x: Tensor, planes: int) -> Tensor:
-    return x.new_empty(-(-x.numel() // BLOCK) * planes, dtype=torch.int32)
+def _wrong_window(bits: PackedBits, window: Window | None) -> CometError:
+    held, wanted = (f"offsets in {w}" if w else "a mask" for w in (bits.window, window))
+    return CometError(f"These bits hold {held}, not {wanted}.")
 
 
-def _check_window(bits: PackedBits, window: Window | None) -> None:
-    if bits.window != window:
-        held, wanted = (f"offsets in {w}" if w else "a mask" for w in (bits.window, window))
-        raise CometError(f"These bits hold {held}, not {wanted}.")
-
-
+@functools.lru_cache(maxsize=4096)
 def _pixel_stride(layout: Layout, spatial: int) -> int | None:
     """The distance in memory from one output pixel to the next, if it is always the same."""
     axes = [(n, s) for n, s in zip(layout.shape[-spatial:], layout.strides[-spatial:], strict=True) if n > 1]

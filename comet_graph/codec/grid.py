@@ -2,12 +2,14 @@
 
 import enum
 import math
+from ctypes import c_float
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from comet_graph.codec.layout import Layout, layout_of
 from comet_graph.errors import CometError
 
 # The dither's hash: a Weyl sequence put through MurmurHash3's finaliser.
@@ -44,25 +46,21 @@ class Grid:
     below: float = 1.0
     seed: int | None = None  # None rounds to nearest; a seed gives subtractive dither
 
-    @property
-    def per_channel(self) -> bool:
-        if self.origin is not None and self.origin.numel() != 1:
-            return True
-        return isinstance(self.step, Tensor) and self.step.numel() != 1
-
-    def fitted(self, x: Tensor) -> "Grid":
-        """This grid as back ends take it: checked, in float32 and on x's device."""
+    def fitted(self, x: Tensor) -> tuple["Grid", Layout]:
+        """This grid as back ends take it: checked, in float32 and on x's device. And the layout of x's code on it."""
         if not 1.0 <= self.below < math.inf:
             raise CometError(f"A grid's `below` must be finite and at least 1, not {self.below}.")
-        step: float | Tensor
-        if isinstance(self.step, Tensor):
-            step = channel_values("step", self.step, x.shape, x.device)
-        else:
-            step = _towards_zero(float(self.step))
-        origin = None if self.origin is None else channel_values("origin", self.origin, x.shape, x.device)
-        if step is self.step and origin is self.origin:
-            return self
-        return Grid(step, origin, self.symbols, self.below, self.seed)
+        shape, device, step, origin = x.shape, x.device, self.step, self.origin
+        if isinstance(step, Tensor):
+            step = channel_values("step", step, shape, device)
+        elif type(step) is not float or not (_SMALLEST_STEP <= step <= LARGEST_STEP and c_float(step).value == step):
+            step = _towards_zero(float(step))
+        if origin is not None:
+            origin = channel_values("origin", origin, shape, device)
+        per_channel = (isinstance(step, Tensor) and step.numel() != 1) or (origin is not None and origin.numel() != 1)
+        is_same = step is self.step and origin is self.origin
+        grid = self if is_same else Grid(step, origin, self.symbols, self.below, self.seed)
+        return grid, layout_of(shape, x.stride(), per_channel)
 
 
 def channel_values(name: str, values: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:

@@ -16,7 +16,7 @@ CHUNK = BLOCK * BLOCK
 Rows = tuple[int, int] | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # hashed by identity, which is quick: the functions below hand out the same one again
 class Layout:
     """A dense tensor's shape and strides, with what the format derives from them.
 
@@ -33,6 +33,7 @@ class Layout:
     inner: int
     chunks: int
 
+    @functools.lru_cache(maxsize=16384)  # noqa: B019
     def span(self, rows: Rows) -> tuple[int, tuple[int, ...]] | None:
         """The first element and the shape of `rows`, or None if they are scattered through memory."""
         if rows is None:
@@ -56,8 +57,9 @@ class Layout:
         strides = x.stride()
         if strides == self.strides:
             return True
-        return all(size == 1 or a == b for size, a, b in zip(x.shape, strides, self.strides, strict=True))
+        return _agree(x.shape, strides, self.strides)
 
+    @functools.lru_cache(maxsize=16384)  # noqa: B019
     def chunk_range(self, start: int, stop: int) -> tuple[int, int]:
         """The chunks that hold elements `start` to `stop`."""
         if not start and stop == self.count:
@@ -65,6 +67,11 @@ class Layout:
         band = BLOCK * self.columns
         first_block, last_block = start // band * self.columns, -(-stop // band) * self.columns
         return first_block // BLOCK, -(-last_block // BLOCK)
+
+
+@functools.lru_cache(maxsize=4096)
+def _agree(shape: torch.Size, strides: tuple[int, ...], others: tuple[int, ...]) -> bool:
+    return all(size == 1 or a == b for size, a, b in zip(shape, strides, others, strict=True))
 
 
 def dense(x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from comet_graph.codec import backends
 from comet_graph.codec.grid import Grid, Symbols, channel_values
-from comet_graph.codec.layout import Rows, layout_of
+from comet_graph.codec.layout import Rows
 from comet_graph.codec.packed import CODERS, FORMAT_VERSION, Buffer, Packed, check_addressable, dense_floats
 from comet_graph.errors import CometError
 
@@ -37,8 +37,7 @@ def encode(x: Tensor, grid: Grid, coder: str = "blocks", site: Hashable = None) 
     if coder not in CODERS:
         raise CometError(f"There is no coder {coder!r}. Choose from {', '.join(CODERS)}.")
     x = dense_floats(x)
-    grid = grid.fitted(x)
-    layout = layout_of(x.shape, x.stride(), grid.per_channel)
+    grid, layout = grid.fitted(x)
     check_addressable(layout, x.element_size())
     if layout.count:
         buffer = backends.backend_for(x).encode(x, layout, grid, coder, site)
@@ -68,13 +67,13 @@ def decode(
     if span is None:
         assert rows is not None
         return decode(packed, scale=scale, offset=offset, rectify=rectify)[rows[0] : rows[1]].clone()
-    start, shape = span
-    out = packed.layout.empty(shape, packed.dtype, packed.device)
+    (start, shape), data = span, packed.buffer.data
+    out = torch.empty_strided(shape, packed.layout.strides, dtype=packed.dtype, device=data.device)
     if scale is not None or offset is not None:
         scale = channel_values("scale", out.new_ones(()) if scale is None else scale, shape, out.device)
         offset = channel_values("offset", out.new_zeros(()) if offset is None else offset, shape, out.device)
     if out.numel():
-        backends.backend_for(packed.buffer.data).decode(packed, start, out, scale, offset, rectify)
+        backends.backend_for(data).decode(packed, start, out, scale, offset, rectify)
     return out
 
 

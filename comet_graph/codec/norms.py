@@ -15,12 +15,12 @@ from comet_graph.codec.layout import layout_by_channel
 from comet_graph.codec.packed import Packed, PackedBits, check_addressable
 from comet_graph.codec.vectors import Moments, NormSettings
 
-_KERNEL_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+KERNEL_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def fuses(x: Tensor, *alike: Tensor | None) -> bool:
     """Whether x is dense with its channels innermost, and the others have its shape, type and order in memory."""
-    if type(x) is not Tensor or x.dtype not in _KERNEL_TYPES or x.is_neg():
+    if type(x) is not Tensor or x.dtype not in KERNEL_TYPES or x.is_neg():
         return False
     layout = layout_by_channel(x.shape, x.stride())
     if layout is None:
@@ -30,7 +30,7 @@ def fuses(x: Tensor, *alike: Tensor | None) -> bool:
             continue
         if type(other) is not Tensor or other.dtype != x.dtype or other.device != x.device or other.is_neg():
             return False
-        if other.shape != layout.shape or not layout.matches(other):
+        if other.shape != layout.shape or (other.stride() != layout.strides and not layout.matches(other)):
             return False
     return True
 
@@ -45,21 +45,29 @@ def norm_table(
 ) -> Tensor:
     """A row for each `Vector`. The grid follows the `found` moments, the layer normalises by the `used` ones, and the
     `running` ones move towards those that were found, with no change of version. Takes vectors of any type."""
-    is_plain = _are_plain(weight.shape, *found, *used, weight, bias, *(running or ()))
+    is_plain = _are_plain(weight.shape, found, used, (weight, bias), running)
     backend = backends.backend_for(found.mean) if is_plain else reference
     return backend.norm_table(found, used, weight, bias, running, settings)
 
 
 def measured_table(x: Tensor, weight: Tensor, bias: Tensor, running: Moments | None, settings: NormSettings) -> Tensor:
     """`norm_table` for x's own moments. Takes any x."""
-    if fuses(x) and _are_plain(x.shape[1:2], weight, bias, *(running or ())):
+    if fuses(x) and _are_plain(x.shape[1:2], (weight, bias), running):
         return backends.backend_for(x).measured_table(x, weight, bias, running, settings)
     found = moments(x)
     return norm_table(found, found, weight, bias, running, settings)
 
 
-def _are_plain(shape: torch.Size, *vectors: Tensor) -> bool:
-    return all([x.dtype is torch.float32 and x.shape == shape and x.is_contiguous() for x in vectors])
+def _are_plain(shape: torch.Size, *pairs: tuple[Tensor, Tensor] | None) -> bool:
+    narrow = torch.float32
+    for a, b in filter(None, pairs):
+        if not (a.dtype is b.dtype and a.shape == b.shape == shape and a.is_contiguous() and b.is_contiguous()):
+            return False
+        if a.dtype is not torch.float32:
+            if a.dtype not in KERNEL_TYPES or narrow not in (torch.float32, a.dtype):
+                return False
+            narrow = a.dtype
+    return True
 
 
 def normalise(x: Tensor, table: Tensor, addend: Tensor | None, leak: float, out: Tensor) -> None:
@@ -105,10 +113,12 @@ def norm_sums(
     return backends.backend_for(grad).norm_sums(packed, table, grad, extra, gate, leak, out, sums)
 
 
-def norm_correction(sums: Tensor, table: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The weight's and the bias's gradients. Sets the table's slope and offset for statistics taken over `count`
-    values of each channel, or to 0 if `count` is."""
-    return backends.backend_for(table).norm_correction(sums, table, 1 / count if count else 0.0)
+def norm_correction(
+    sums: Tensor, table: Tensor, count: int, dtype: torch.dtype = torch.float32
+) -> tuple[Tensor, Tensor]:
+    """The weight's and the bias's gradients, in `dtype`. Sets the table's slope and offset for statistics taken over
+    `count` values of each channel, or to 0 if `count` is."""
+    return backends.backend_for(table).norm_correction(sums, table, 1 / count if count else 0.0, dtype)
 
 
 def norm_gradient(packed: Packed, table: Tensor, grad: Tensor, out: Tensor) -> None:

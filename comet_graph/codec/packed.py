@@ -1,12 +1,13 @@
 """Packed tensors, and the constants of their byte format."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from comet_graph.codec.grid import Grid
-from comet_graph.codec.layout import Layout, dense
+from comet_graph.codec.layout import Layout, dense, is_dense
 from comet_graph.codec.window import Window
 from comet_graph.errors import CometError
 
@@ -33,14 +34,17 @@ def dense_floats(x: Tensor) -> Tensor:
     if not isinstance(x, Tensor) or x.dtype not in FLOAT_TYPES:
         found = x.dtype if isinstance(x, Tensor) else type(x).__name__
         raise CometError(f"The codec takes float16, bfloat16, float32 and float64 tensors, not {found}.")
-    return dense(x)
+    is_plain = type(x) is Tensor and x.layout is torch.strided and not (x.requires_grad or x.is_neg())
+    return x if is_plain and is_dense(x.shape, x.stride()) else dense(x)
 
 
+@functools.lru_cache(maxsize=4096)
 def largest_size(layout: Layout, item_size: int) -> int:
     """The most bytes that a packed tensor takes: every chunk raw, with its header and directory entry."""
     return -(-layout.count * item_size // 4) * 4 + 10 * layout.chunks + SLACK
 
 
+@functools.lru_cache(maxsize=4096)
 def check_addressable(layout: Layout, item_size: int) -> None:
     """The directory holds 32-bit word offsets."""
     if largest_size(layout, item_size) > 4 * 2**32:

@@ -10,22 +10,18 @@ def spaced(seed: int, number: int) -> int:
 
 def mix(*numbers: int) -> int:
     """A 63-bit seed that depends on every bit of `numbers`."""
-    return _split_mix(numbers) >> 1
-
-
-@functools.lru_cache(maxsize=4096)  # a code is decoded several times
-def dither_keys(seed: int) -> tuple[int, int]:
-    """The two 32-bit keys of the dither's hash."""
-    state = _split_mix((int(seed),))
-    return state % 2**32, state >> 32
-
-
-def _split_mix(numbers: tuple[int, ...]) -> int:
-    """One round of SplitMix64 for each number."""
     state = 0
     for number in numbers:
-        state = (state + number + 0x9E3779B97F4A7C15) % 2**64
-        state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-        state = (state ^ state >> 27) * 0x94D049BB133111EB % 2**64
-        state ^= state >> 31
-    return state
+        low, high = dither_keys.__wrapped__(state + number)
+        state = high << 32 | low
+    return state >> 1
+
+
+@functools.lru_cache(maxsize=16384)  # a code is decoded several times
+def dither_keys(seed: int) -> tuple[int, int]:
+    """The two 32-bit keys of the dither's hash: the halves of one round of SplitMix64."""
+    state = (int(seed) + 0x9E3779B97F4A7C15) % 2**64
+    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    state = (state ^ state >> 27) * 0x94D049BB133111EB % 2**64
+    state ^= state >> 31
+    return state % 2**32, state >> 32

@@ -32,7 +32,7 @@ def moments(x: Tensor) -> Moments:
 
 
 def norm_table(found: Moments, *arguments: object, **options: object) -> Tensor:
-    return found.mean.new_empty((len(Vector), found.mean.numel()))
+    return found.mean.new_empty((len(Vector), found.mean.numel()), dtype=torch.float32)
 
 
 def measured_table(x: Tensor, *arguments: object, **options: object) -> Tensor:
@@ -47,8 +47,8 @@ def norm_sums(packed: Packed, table: Tensor, *arguments: object, **options: obje
     return table.new_empty(0)
 
 
-def norm_correction(sums: Tensor, table: Tensor, share: float) -> tuple[Tensor, Tensor]:
-    return table.new_empty(table.shape[1]), table.new_empty(table.shape[1])
+def norm_correction(sums: Tensor, table: Tensor, share: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    return table.new_empty(table.shape[1], dtype=dtype), table.new_empty(table.shape[1], dtype=dtype)
 
 
 def _leave_unfilled(*arguments: object, **options: object) -> None:

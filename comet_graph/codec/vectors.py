@@ -1,6 +1,7 @@
 """A norm's per-channel vectors, as the rows of one tensor: one launch fills them, and one address passes them."""
 
 import enum
+import functools
 from typing import NamedTuple
 
 from torch import Tensor
@@ -43,6 +44,7 @@ class NormSettings(NamedTuple):
     relative: bool = True  # a unit is the standard deviation; otherwise it is that, but at most 1
     split: bool = False  # the grid's origin is where the output crosses zero; otherwise it is the mean
 
+    @functools.lru_cache(maxsize=4096)  # noqa: B019
     def numbers(self) -> tuple[float, ...]:
         """What kernels take: eps, momentum, Bessel's factor, step, the largest unit, and how far an origin may lie."""
         # No value lies more than sqrt(count) deviations out, so a crossing beyond that can be moved in.

@@ -10,7 +10,7 @@ from torch import Tensor
 from comet_graph.native.activations import Activation
 from comet_graph.native.code import Array, Code
 from comet_graph.native.kernels import Field, compiled, read_job, spans
-from comet_graph.native.threads import run, thread_count
+from comet_graph.native.threads import run
 from comet_graph.native.values import F32, I32, Value
 
 _LANES = 32  # several registers at a time hide the latency of the polynomials
@@ -33,7 +33,7 @@ class ActivationJob(NamedTuple):
 def launch(x: Tensor, grad: int, kind: Activation) -> Tensor:
     """The activation or, given the address of its output's gradient, its input's."""
     out, count = torch.empty_like(x), x.numel()
-    run(compiled(activation, kind, grad != 0), (count, x.data_ptr(), grad, out.data_ptr()), thread_count(count))
+    run(compiled(activation, kind, grad != 0), (count, x.data_ptr(), grad, out.data_ptr()), count)
     return out
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from comet_graph.native.code import Array, Code
 from comet_graph.native.kernels import Field, compiled, read_job, shared_parts
-from comet_graph.native.threads import run, thread_count
+from comet_graph.native.threads import run
 from comet_graph.native.values import F32, LANES
 
 
@@ -30,7 +30,7 @@ def depthwise_gradient(grad: Tensor, x: Tensor, window: tuple[int, ...], stride:
     grad, x = (each.contiguous(memory_format=torch.channels_last) for each in (grad, x))
     sums = x.new_zeros((len(x), *window, x.shape[1]))
     job = (*grad.shape, *x.shape[2:], window[0], *stride, grad.data_ptr(), x.data_ptr(), sums.data_ptr())
-    run(compiled(depthwise_sums, window[1]), job, thread_count(x.numel()))
+    run(compiled(depthwise_sums, window[1]), job, x.numel())
     return sums.sum(0).permute(2, 0, 1).unsqueeze(1).contiguous()
 
 

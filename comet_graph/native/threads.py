@@ -26,9 +26,10 @@ def new_counters(threads: int) -> array.array:
     return _COUNTER * threads
 
 
-def run(kernel: MachineCode, job: Iterable[int], threads: int, counters: array.array | None = None) -> None:
+def run(kernel: MachineCode, job: Iterable[int], elements: int, counters: array.array | None = None) -> None:
     """Each thread calls the kernel and takes parts of the job. An earlier run's `counters` resume it."""
-    counters = counters or new_counters(threads)
+    counters = counters or _COUNTER * (torch.get_num_threads() if elements >= _LEAST_SHARED else 1)
+    threads = len(counters) // COUNTER_STRIDE
     openmp = _openmp() if threads > 1 and os.getpid() == _IMPORTED_BY else None  # its pool doesn't survive a fork
     words = array.array("q", (threads, openmp.thread_number if openmp else 0, counters.buffer_info()[0], *job))
     address = words.buffer_info()[0] + _TEAM_BYTES

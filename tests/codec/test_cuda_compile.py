@@ -21,7 +21,7 @@ TYPES = {
     "typical.cu": FLOATS,
     "norm_forward.cu": FLOATS,
     "norm_backward.cu": FLOATS,
-    "norm_vectors.cu": (torch.float32,),
+    "norm_vectors.cu": FLOATS,
     "masks.cu": (*FLOATS, torch.bool),
     "offsets.cu": (torch.int64,),
 }

@@ -19,7 +19,7 @@ def moved(packed, device):
     """The same bytes on another device."""
     like = torch.empty(packed.shape, device=device)
     buffer = Buffer(packed.buffer.settle().to(device))
-    return codec.Packed(buffer, packed.layout, packed.dtype, packed.grid.fitted(like), packed.coder)
+    return codec.Packed(buffer, packed.layout, packed.dtype, packed.grid.fitted(like)[0], packed.coder)
 
 
 def chunks_of(packed):
@@ -40,7 +40,7 @@ def assert_agrees(case, coder, device, other):
     ours = codec.encode(case.x.to(device), case.grid, coder)
     name = f"{case.name}, {coder}"
     cases.assert_same(codec.decode(ours), expected[0], f"{name}, before its size is known")
-    if ours.layout == theirs.layout:  # moving a tensor with gaps may change its order in memory
+    if ours.layout.strides == theirs.layout.strides:  # moving a tensor with gaps may change its order in memory
         assert chunks_of(ours) == chunks_of(theirs), name
     for options, values in zip(case.decodings(), expected, strict=True):
         cases.assert_same(codec.decode(moved(theirs, device), **options), values, f"{name}, with {list(options)}")

@@ -4,6 +4,7 @@
 import itertools
 import math
 import random
+from unittest import mock
 
 import codec_cases as cases
 import pytest
@@ -102,6 +103,36 @@ def test_a_layer_equals_batch_norm(threads, leak):
         torch.set_num_threads(before)
     torch.testing.assert_close((y, *running), (expected, *expected_running), rtol=1e-5, atol=1e-5)
     torch.testing.assert_close((grad, weight_grad, bias_grad), gradients, rtol=1e-3, atol=1e-2)
+
+
+def check_narrow_vectors(dtype, device):
+    x = (torch.randn(4, 40, 5, 5, generator=torch.Generator().manual_seed(0)) + 2).to(dtype)
+    x, settings = x.contiguous(memory_format=torch.channels_last).to(device), NormSettings(1e-5, 100, 0.3, 0.01)
+    for types in ((dtype, dtype), (dtype, torch.float32), (torch.float32, dtype)):
+        weight, bias, mean, variance = (torch.linspace(n, 5, 40).to(device, types[n // 2]) for n in range(4))
+        wide = [vector.float().clone() for vector in (mean, variance, weight, bias)]
+        with mock.patch("comet_graph.codec.norms.reference", None):  # the slow way is not taken
+            frozen = codec.norm_table(*[Moments(mean, variance)] * 2, weight, bias, None, settings)
+            table = codec.measured_table(x, weight, bias, Moments(mean, variance), settings)
+        torch.testing.assert_close(
+            frozen[[Vector.MEAN, Vector.VARIANCE, Vector.WEIGHT, Vector.BIAS]], torch.stack(wide)
+        )
+        expected, y = F.batch_norm(x.float(), *wide, True, 0.3), torch.empty_like(x)
+        grid = Grid(table[Vector.STEP], table[Vector.ORIGIN])
+        packed = codec.normalise_and_encode(x, table, None, 1.0, y, grid, "blocks")
+        torch.testing.assert_close((y, mean, variance), (expected.to(dtype), *(v.to(types[1]) for v in wide[:2])))
+        sums = codec.norm_sums(packed, table, y, None, None, 1.0, None, None)
+        rounded = tuple(grad.to(dtype) for grad in codec.norm_correction(sums, table, 100))
+        torch.testing.assert_close(codec.norm_correction(sums, table, 100, dtype), rounded, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_narrow_weights_and_buffers_on_the_cpu(dtype):
+    check_narrow_vectors(dtype, "cpu")
+
+
+def test_narrow_weights_and_buffers_on_cuda(device):
+    check_narrow_vectors(torch.bfloat16, device)
 
 
 def test_moments_far_from_zero_and_of_constants():

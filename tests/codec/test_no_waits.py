@@ -96,3 +96,14 @@ def test_nor_in_a_wrapped_module(stand_in):
     net = comet_graph.wrap(nn.Sequential(*layers, nn.Conv2d(8, 8, 3), nn.GroupNorm(2, 8), nn.GELU()).to("meta"))
     gpu = third_step(stand_in, net, torch.empty(2, 3, 32, 32, device="meta"))
     assert gpu.waits == 0 and gpu.launches["codec.norm_gradient"], gpu.launches
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_norms_in_bfloat16_take_the_launches_of_those_in_float32(stand_in, training):
+    launches = []
+    for dtype in (torch.float32, torch.bfloat16):
+        layers = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3))
+        layers.to("meta", torch.bfloat16).train(training)[1].to(dtype)
+        x = torch.empty(2, 3, 32, 32, device="meta", dtype=torch.bfloat16)
+        launches.append(third_step(stand_in, comet_graph.wrap(layers), x).launches)
+    assert launches[0] == launches[1] and launches[0]["codec.norm_table"]

@@ -169,7 +169,6 @@ def emulated_gpu(capability=80, shuffle=True):
     gpu = Gpu(capability, shuffle)
     patches = (
         (backends, "backend_for", lambda x: cuda),
-        (backend, "_collectors", {}),
         (device, "driver", gpu),
         (device, "runtime", gpu),
         (overflow, "pinned_bytes", gpu.pinned_bytes),
@@ -186,6 +185,7 @@ def emulated_gpu(capability=80, shuffle=True):
         (torch.Tensor, "data_ptr", lambda x: gpu.data_ptr(x)),
     )
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(backend.collectors, clear=True))
         for patch in patches:
             stack.enter_context(mock.patch.object(*patch))
         stack.callback(torch._C._set_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())

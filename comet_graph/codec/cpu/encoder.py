@@ -1,5 +1,6 @@
 """The kernel that encodes a tensor: it quantises each chunk into a tile, and has a coder write that out."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -30,6 +31,7 @@ class EncodeFields(NamedTuple):
     size_limit: Field  # no part is started beyond this
 
 
+@functools.cache
 def largest_part(item_size: int) -> int:
     return PART_CHUNKS * (CHUNK * item_size + 4)
 

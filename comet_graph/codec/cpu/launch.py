@@ -5,7 +5,7 @@ import ctypes
 import functools
 import math
 import struct
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
@@ -21,26 +21,19 @@ from comet_graph.native.kernels import PART, MachineCode, compiled
 from comet_graph.native.threads import new_counters, run, thread_count
 
 _LEAST_PIECE = 2**16  # bytes
+_ORIGIN = slice(10, 12)  # in what `_tensor_job` returns
 
 
-Table = tuple[int, int]  # see `GridFields`
-
-
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=16384)
 def bits_of(number: float) -> int:
     """A float64 as a job's field."""
     return struct.unpack("q", struct.pack("d", number))[0]
 
 
-def _table(values: Tensor | float | None) -> Table:
-    if isinstance(values, Tensor):
-        return values.data_ptr(), values.numel()
-    return bits_of(values or 0.0), 0
-
-
 def _tensor_job(layout: Layout, grid: Grid, start: int, stop: int, has_tables: bool) -> tuple[int, ...]:
     """A Geometry and GridFields. `has_tables` says that something other than the grid varies by channel."""
-    step, origin = _table(grid.step), _table(grid.origin)
+    step = (grid.step.data_ptr(), grid.step.numel()) if isinstance(grid.step, Tensor) else (bits_of(grid.step), 0)
+    origin = (0, 0) if grid.origin is None else (grid.origin.data_ptr(), grid.origin.numel())
     channels = (layout.channels, layout.inner) if has_tables or step[1] > 1 or origin[1] > 1 else (1, layout.count)
     dither = (0, 0, 0) if grid.seed is None else (1, *dither_keys(grid.seed))
     geometry = (layout.count, layout.columns, *channels, start, stop, *layout.chunk_range(start, stop))
@@ -70,7 +63,7 @@ def run_encoder(
         scratch = x.new_empty(size[0] - before + room, dtype=torch.uint8)
         directory = (pieces[0][0] if pieces else scratch).data_ptr()
         fields = (directory, scratch.data_ptr() - before, size.buffer_info()[0], limit)  # the rest of `EncodeFields`
-        run(kernel, job + fields + later_fields, threads, counters)
+        run(kernel, job + fields + later_fields, layout.count, counters)
         pieces.append((scratch, size[0] - before))
         before = size[0]
         if before < limit:  # a piece that isn't full was the last
@@ -86,19 +79,28 @@ def run_encoder(
 
 
 def decode(packed: Packed, start: int, out: Tensor, scale: Tensor | None, offset: Tensor | None, rectify: bool) -> None:
-    count, affine = out.numel(), None if scale is None else (*_table(scale), *_table(offset))
-    job = decoding_job(packed, start, start + count, out.data_ptr(), affine, rectify)
-    run(compiled(decoder.decode, packed.dtype, packed.grid.symbols), job, thread_count(count))
+    affine = None
+    if scale is not None and offset is not None:
+        affine = (scale.data_ptr(), scale.numel(), offset.data_ptr(), offset.numel())
+    run_decoder(decoder.decode, packed, start, start + out.numel(), out.data_ptr(), affine, rectify, ())
 
 
-def decoding_job(
-    packed: Packed, start: int, stop: int, output: int, affine: tuple[int, ...] | None, rectify: bool
-) -> tuple[int, ...]:
-    """A Geometry, GridFields and DecodeFields. `affine` is the fields of two tables, scale and offset."""
-    layout, tables = packed.layout, affine or (*_table(1.0), *_table(packed.grid.origin))
-    read_chunk = compiled(chunks.read_chunk, packed.coder, layout.columns == 1)
-    job = _tensor_job(layout, packed.grid, start, stop, tables[1] > 1 or tables[3] > 1)
-    return *job, packed.buffer.data.data_ptr(), read_chunk.address, output, *tables, affine is not None, rectify
+def run_decoder(
+    write: Callable[..., None],
+    packed: Packed,
+    start: int,
+    stop: int,
+    output: int,
+    affine: tuple[int, ...] | None,
+    rectify: bool,
+    later_fields: tuple[int, ...],
+) -> None:
+    """Its job starts with a Geometry, GridFields and DecodeFields. `affine` is two tables, scale and offset."""
+    read_chunk = compiled(chunks.read_chunk, packed.coder, packed.layout.columns == 1)
+    job = _tensor_job(packed.layout, packed.grid, start, stop, affine is not None and max(affine[1::2]) > 1)
+    tables = affine or (bits_of(1.0), 0, *job[_ORIGIN])
+    job += (packed.buffer.data.data_ptr(), read_chunk.address, output, *tables, affine is not None, rectify)
+    run(compiled(write, packed.dtype, packed.grid.symbols), job + later_fields, stop - start)
 
 
 def statistics(x: Tensor) -> Tensor:
@@ -114,34 +116,34 @@ def _statistics(x: Tensor) -> tuple[float, float, float]:
     count = x.numel()
     results = array.array("d", bytes(32 * -(-count // PART)))
     job = StatisticsJob(count, x.data_ptr(), results.buffer_info()[0])
-    run(compiled(elementwise.statistics, x.dtype), job, thread_count(count))
+    run(compiled(elementwise.statistics, x.dtype), job, count)
     finite = max(sum(results[1::4]), 1)
     return math.sqrt(sum(results[::4]) / finite), sum(results[2::4]) / finite, max(results[3::4])
 
 
 def pack_mask(x: Tensor, words: Tensor) -> None:
     job = MaskJob(x.numel(), words.data_ptr(), 0, source=x.data_ptr())
-    run(compiled(elementwise.pack_mask, x.dtype), job, thread_count(job.length))
+    run(compiled(elementwise.pack_mask, x.dtype), job, job.length)
 
 
 def unpack_mask(words: Tensor, start: int, out: Tensor) -> None:
     job = MaskJob(out.numel(), words.data_ptr(), start, output=out.data_ptr())
-    run(compiled(elementwise.unpack_mask), job, thread_count(job.length))
+    run(compiled(elementwise.unpack_mask), job, job.length)
 
 
 def apply_mask(words: Tensor, start: int, grad: Tensor, scale: float, out: Tensor) -> None:
     job = MaskJob(out.numel(), words.data_ptr(), start, grad.data_ptr(), out.data_ptr(), bits_of(scale))
-    run(compiled(elementwise.apply_mask, out.dtype), job, thread_count(job.length))
+    run(compiled(elementwise.apply_mask, out.dtype), job, job.length)
 
 
 def pack_offsets(indices: Tensor, tables: WindowTables, inner: int, words: Tensor) -> None:
     job = _offset_job(indices, words, 0, tables, inner, tables.places, len(tables.places) - 1)
-    run(compiled(elementwise.pack_offsets), job, thread_count(job.length))
+    run(compiled(elementwise.pack_offsets), job, job.length)
 
 
 def unpack_offsets(words: Tensor, tables: WindowTables, inner: int, start: int, out: Tensor) -> None:
     job = _offset_job(out, words, start, tables, inner, tables.distances, tables.input_count - 1)
-    run(compiled(elementwise.unpack_offsets), job, thread_count(job.length))
+    run(compiled(elementwise.unpack_offsets), job, job.length)
 
 
 def _offset_job(

@@ -8,7 +8,7 @@ import torch
 
 from comet_graph.codec.vectors import Vector
 from comet_graph.native.code import Array, Code
-from comet_graph.native.floats import from_stored, stored_type
+from comet_graph.native.floats import from_stored, stored_type, to_stored
 from comet_graph.native.kernels import Field, read_job
 from comet_graph.native.values import F32, F64, I32, LANES, Value
 
@@ -55,11 +55,13 @@ class _Channels(NamedTuple):
     first: Value
     lanes: Value
 
-    def load(self, address: Value, row: int = 0) -> Value:
-        return self.code.array(address, F32).load_some(self.total * int(row) + self.first, self.lanes)
+    def load(self, address: Value, row: int = 0, dtype: torch.dtype = torch.float32) -> Value:
+        vectors = self.code.array(address, stored_type(dtype))
+        return from_stored(vectors.load_some(self.total * int(row) + self.first, self.lanes), dtype)
 
-    def store(self, address: Value, values: Value, row: int = 0) -> None:
-        self.code.array(address, F32).store_some(self.total * int(row) + self.first, values, self.lanes)
+    def store(self, address: Value, values: Value, row: int = 0, dtype: torch.dtype = torch.float32) -> None:
+        vectors = self.code.array(address, stored_type(dtype))
+        vectors.store_some(self.total * int(row) + self.first, to_stored(values.to(F32), dtype), self.lanes)
 
     def add_parts(self, address: Value, parts: Value) -> list[Value]:
         sums, totals = self.code.array(address, F64), [self.code.variable(self.code.zeros(F64)) for _ in range(2)]
@@ -85,11 +87,15 @@ def finish_moments(code: Code, fields: Array, dtype: torch.dtype) -> None:
         some.store(job.variance, (variance < 0).select(0, variance))
 
 
-def norm_table(code: Code, fields: Array) -> None:
+def norm_table(
+    code: Code, fields: Array, found: torch.dtype, used: torch.dtype, affine: torch.dtype, running: torch.dtype | None
+) -> None:
     job = read_job(fields, TableJob)
     eps, momentum, bessel, step, largest_unit, reach = (code.array(job.numbers, F32)[index] for index in range(6))
     with _channels(code, job.channels) as some:
-        found_mean, found_variance, mean, variance, weight, bias = map(some.load, job[3:9])
+        found_mean, found_variance, mean, variance, weight, bias = (
+            some.load(address, dtype=(found, used, affine)[index // 2]) for index, address in enumerate(job[3:9])
+        )
         one = mean.like(1)
         inverse_std = one / (variance + eps).sqrt()
         gain, spread = weight * inverse_std, (found_variance + eps).sqrt()
@@ -101,23 +107,25 @@ def norm_table(code: Code, fields: Array) -> None:
         rows = (mean, variance, inverse_std, weight, bias, gain, *grid, one.like(0), one.like(0))
         for vector, values in zip(Vector, rows, strict=True):
             some.store(job.table, values, vector)
-        with code.when(job.running_mean != 0):
+        if running is not None:
             for address, new in ((job.running_mean, found_mean), (job.running_variance, found_variance * bessel)):
-                old = some.load(address)
-                some.store(address, old + (new - old) * momentum)
+                old = some.load(address, dtype=running)
+                some.store(address, old + (new - old) * momentum, dtype=running)
 
 
-def measured_table(code: Code, fields: Array, dtype: torch.dtype) -> None:
+def measured_table(
+    code: Code, fields: Array, dtype: torch.dtype, affine: torch.dtype, running: torch.dtype | None
+) -> None:
     """Its job is a MomentsJob and a TableJob."""
     finish_moments(code, fields, dtype)
-    norm_table(code, fields.at(len(MomentsJob._fields)))
+    norm_table(code, fields.at(len(MomentsJob._fields)), torch.float32, torch.float32, affine, running)
 
 
-def norm_correction(code: Code, fields: Array) -> None:
+def norm_correction(code: Code, fields: Array, dtype: torch.dtype) -> None:
     job = read_job(fields, CorrectionJob)
     share = job.share.view(F64).to(F32)
     with _channels(code, job.channels) as some:
         factor, totals = some.load(job.table, Vector.GAIN) * -share, some.add_parts(job.sums, job.parts)
         for total, grad, vector in zip(totals, job[-2:], (Vector.SLOPE, Vector.OFFSET), strict=True):
-            some.store(grad, total)
+            some.store(grad, total, dtype=dtype)
             some.store(job.table, (share == 0).select(0, factor * total), vector)

@@ -9,7 +9,7 @@ from comet_graph.codec import reference
 from comet_graph.codec.cuda import jobs
 from comet_graph.codec.cuda.compiler import GROUPS, TALLY_BYTES, VECTORS
 from comet_graph.codec.cuda.device import Device, EntryPoint
-from comet_graph.codec.cuda.scratch import NO_LIMIT, Collector, LateBuffer
+from comet_graph.codec.cuda.scratch import Collector, LateBuffer, Storage
 from comet_graph.codec.grid import Grid
 from comet_graph.codec.layout import Layout
 from comet_graph.codec.packed import CODERS, Buffer, Packed
@@ -18,26 +18,28 @@ from comet_graph.codec.window import WindowTables
 _STRETCH_BYTES = 32 * 16 * VECTORS  # what a warp loads at once
 _STATISTICS_WARPS = 2048  # 4 MiB in flight. It is the same on every GPU, so that the sums are too.
 
-_collectors: dict[torch.device, Collector] = {}
+
+class _Collectors(dict[torch.device, Collector]):
+    def __missing__(self, place: torch.device) -> Collector:
+        return self.setdefault(place, Collector(Device(place.index), place))
+
+
+collectors = _Collectors()
 
 
 def encode(x: Tensor, layout: Layout, grid: Grid, coder: str, site: Hashable) -> Buffer:
     if x.dtype == torch.float64:
         return reference.encode(x, layout, grid, coder, site)
-    return launch_encoder(jobs.ENCODE, x, layout, grid, coder, site, ())
-
-
-def launch_encoder(
-    kernel: EntryPoint, x: Tensor, layout: Layout, grid: Grid, coder: str, site: Hashable, later_fields: jobs.Fields
-) -> Buffer:
-    rest = (*jobs.shape_fields(layout, grid.per_channel), *jobs.grid_fields(grid), layout.chunks, CODERS.index(coder))
-    return collector_for(x.device).fill(kernel, x, layout, site, (*rest, *later_fields))
+    fields = (*jobs.code_fields(layout, grid), layout.chunks, CODERS.index(coder))
+    return collectors[x.device].fill(jobs.ENCODE, x, layout, site, fields)
 
 
 def decode(packed: Packed, start: int, out: Tensor, scale: Tensor | None, offset: Tensor | None, rectify: bool) -> None:
     if out.dtype == torch.float64:
         return reference.decode(packed, start, out, scale, offset, rectify)
-    affine = None if scale is None else (*jobs.table_fields(scale), *jobs.table_fields(offset))
+    affine = None
+    if scale is not None and offset is not None:
+        affine = (scale.data_ptr(), scale.numel() > 1, 0.0, offset.data_ptr(), offset.numel() > 1, 0.0)
     launch_decoder(jobs.DECODE, packed, start, out, affine, rectify, ())
 
 
@@ -52,24 +54,22 @@ def launch_decoder(
     warps: int | None = None,
 ) -> None:
     """`affine` is the fields of two tables, scale and offset. With no `out`, the range is the whole tensor."""
-    collector, grid, layout = collector_for(packed.device), packed.grid, packed.layout
-    collector.collect()
-    buffer = packed.buffer
-    data, overflow, limit = buffer.readable() if isinstance(buffer, LateBuffer) else (buffer.data, None, NO_LIMIT)
+    buffer, layout = packed.buffer, packed.layout
+    collector = collectors[buffer.data.device]
+    data, overflow, limit = buffer.readable() if isinstance(buffer, LateBuffer) else Storage(buffer.data)
     if data.data_ptr() % 4:  # bytes that were cut out of a larger tensor
         data = data.clone()
     stop = layout.count if out is None else start + out.numel()
     first_chunk, last_chunk = layout.chunk_range(start, stop)
-    tables = affine or (*jobs.table_fields(1.0), *jobs.table_fields(grid.origin))
+    fields = jobs.code_fields(layout, packed.grid, affine is not None and any(affine[1::3]))
     collector.device.launch(
         kernel,
         packed.dtype,
         warps or last_chunk - first_chunk,
         *(data.data_ptr(), 0 if overflow is None else overflow.data_ptr(), limit, data.numel() // 4),
         *(0 if out is None else out.data_ptr(), start, stop),
-        *jobs.shape_fields(layout, grid.per_channel or any(tables[1::3])),
-        *jobs.grid_fields(grid),
-        *tables,
+        *fields,
+        *(affine or (0, 0, 1.0, *fields[jobs.ORIGIN])),
         *(first_chunk, last_chunk, CODERS.index(packed.coder), affine is not None, rectify),
         *later_fields,
     )
@@ -90,12 +90,12 @@ def typical_step(x: Tensor, factor: float, scales: Tensor | None, most: Tensor |
     most_at, most = (most.data_ptr(), 0.0) if isinstance(most, Tensor) else (0, most)
     out = x.new_empty(channels, dtype=torch.float32)
     job = (x.data_ptr(), x.numel(), address, channels, x.stride(1) if channels > 1 else 1, most_at, out.data_ptr())
-    collector_for(x.device).device.launch(jobs.TYPICAL_STEP, x.dtype, 1, *job, factor, most, most_by_size)
+    collectors[x.device].device.launch(jobs.TYPICAL_STEP, x.dtype, 1, *job, factor, most, most_by_size)
     return out
 
 
 def _statistics(x: Tensor, factor: float) -> Tensor:
-    collector, warps = collector_for(x.device), min(_stretches(x), _STATISTICS_WARPS)
+    collector, warps = collectors[x.device], min(-(-x.nbytes // _STRETCH_BYTES), _STATISTICS_WARPS)
     tallies, out = x.new_empty(warps * TALLY_BYTES, dtype=torch.uint8), x.new_empty(4, dtype=torch.float32)
     cursor = collector.cursor(collector.device.stream())
     job = (x.data_ptr(), x.numel(), tallies.data_ptr(), warps, cursor.data_ptr(), out.data_ptr(), factor)
@@ -107,19 +107,19 @@ def pack_mask(x: Tensor, words: Tensor) -> None:
     if x.dtype == torch.float64:
         return pack_mask(x.as_strided((x.numel(),), (1,)) > 0, words)
     job = (x.data_ptr(), 0, words.data_ptr(), 0, x.numel(), 1.0)
-    _device(x.device).launch(jobs.PACK_MASK, x.dtype, _stretches(x), *job)
+    collectors[x.device].device.launch(jobs.PACK_MASK, x.dtype, -(-x.nbytes // _STRETCH_BYTES), *job)
 
 
 def unpack_mask(words: Tensor, start: int, out: Tensor) -> None:
     job = (0, out.data_ptr(), words.data_ptr(), start, out.numel(), 1.0)
-    _device(out.device).launch(jobs.UNPACK_MASK, out.dtype, _stretches(out), *job)
+    collectors[out.device].device.launch(jobs.UNPACK_MASK, out.dtype, -(-out.nbytes // _STRETCH_BYTES), *job)
 
 
 def apply_mask(words: Tensor, start: int, grad: Tensor, scale: float, out: Tensor) -> None:
     if out.dtype == torch.float64:
         return reference.apply_mask(words, start, grad, scale, out)
     job = (grad.data_ptr(), out.data_ptr(), words.data_ptr(), start, out.numel(), scale)
-    _device(out.device).launch(jobs.APPLY_MASK, out.dtype, _stretches(out), *job)
+    collectors[out.device].device.launch(jobs.APPLY_MASK, out.dtype, -(-out.nbytes // _STRETCH_BYTES), *job)
 
 
 def pack_offsets(indices: Tensor, tables: WindowTables, inner: int, words: Tensor) -> None:
@@ -133,29 +133,17 @@ def unpack_offsets(words: Tensor, tables: WindowTables, inner: int, start: int, 
 def _launch_offsets(
     kernel: EntryPoint, indices: Tensor, words: Tensor, tables: WindowTables, inner: int, start: int
 ) -> None:
-    _device(indices.device).launch(
+    collectors[indices.device].device.launch(
         kernel,
         indices.dtype,
         -(-indices.numel() // (32 * GROUPS)),
-        *(part.data_ptr() for part in (indices, words, tables.corners, tables.distances, tables.places)),
+        *map(Tensor.data_ptr, (indices, words, tables.corners, tables.distances, tables.places)),
         *(start, indices.numel(), inner, tables.corners.numel()),
         *(tables.places.numel(), tables.input_count, tables.bits),
     )
 
 
-def _stretches(x: Tensor) -> int:
-    return -(-x.nbytes // _STRETCH_BYTES)
-
-
 def release_scratch() -> None:
     """Give back the scratch of every finished encoding now, instead of during the next call."""
-    for collector in list(_collectors.values()):
+    for collector in list(collectors.values()):
         collector.release()
-
-
-def _device(place: torch.device) -> Device:
-    return collector_for(place).device
-
-
-def collector_for(place: torch.device) -> Collector:
-    return _collectors.get(place) or _collectors.setdefault(place, Collector(Device(place.index), place))

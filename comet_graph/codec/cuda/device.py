@@ -5,11 +5,14 @@ import ctypes
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from cupy.cuda import driver, runtime
 
 from comet_graph.codec.cuda.compiler import WARPS, architecture_for, compile_source
+
+_current_stream_handle: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # a build for CPUs has none
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,10 +68,6 @@ class Device:
             yield
         finally:
             driver.ctxSetCurrent(previous)
-
-
-def _current_stream_handle(index: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(index)
 
 
 def _primary_context(index: int) -> int:

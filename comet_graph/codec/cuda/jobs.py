@@ -25,7 +25,7 @@ ENCODE = EntryPoint("encode.cu", "encode", Struct(_ENCODE_JOB))
 DECODE = EntryPoint("decode.cu", "decode", Struct(_DECODE_JOB))
 STATISTICS = EntryPoint("statistics.cu", "statistics", Struct("P q P q PP f 0P"))
 TYPICAL_STEP = EntryPoint("typical.cu", "typical_step", Struct("P q P qq PP fff 0P"))
-NORM_TABLE = EntryPoint("norm_vectors.cu", "norm_table", Struct(f"{_NORM_TABLE} 8P 6f"))
+NORM_TABLE = EntryPoint("norm_vectors.cu", "norm_table", Struct(f"{_NORM_TABLE} {'PPq' * 4} 6f"))
 NORM_CORRECTION = EntryPoint("norm_vectors.cu", "norm_correction", Struct(f"{_NORM_TABLE} P q PP f 0P"))
 NORMALISE = EntryPoint("norm_forward.cu", "normalise", _NORMALISE_JOB)
 NORMALISE_AND_ENCODE = EntryPoint("norm_forward.cu", "normalise_and_encode", _NORMALISE_JOB)
@@ -38,18 +38,15 @@ PACK_OFFSETS = EntryPoint("offsets.cu", "pack_offsets", _OFFSETS_JOB)
 UNPACK_OFFSETS = EntryPoint("offsets.cu", "unpack_offsets", _OFFSETS_JOB)
 
 Fields = tuple[float, ...]
+ORIGIN = slice(7, 10)  # among `code_fields`
 
 
-def shape_fields(layout: Layout, per_channel: bool) -> Fields:
-    return layout.count // layout.columns, layout.inner, layout.columns, layout.channels if per_channel else 1
-
-
-def table_fields(values: Tensor | float | None) -> Fields:
-    if isinstance(values, Tensor):
-        return values.data_ptr(), values.numel() > 1, 0.0
-    return 0, 0, 0.0 if values is None else values
-
-
-def grid_fields(grid: Grid) -> Fields:
+def code_fields(layout: Layout, grid: Grid, has_tables: bool = False) -> Fields:
+    """A Shape and a Grid. `has_tables` says that something other than the grid varies by channel."""
+    step, origin = grid.step, grid.origin
+    steps = (step.data_ptr(), step.numel() > 1, 0.0) if isinstance(step, Tensor) else (0, 0, step)
+    origins = (0, 0, 0.0) if origin is None else (origin.data_ptr(), origin.numel() > 1, 0.0)
+    channels = layout.channels if has_tables or steps[1] or origins[1] else 1
+    shape = (layout.count // layout.columns, layout.inner, layout.columns, channels)
     dither = (False, 0, 0) if grid.seed is None else (True, *dither_keys(grid.seed))
-    return *table_fields(grid.step), *table_fields(grid.origin), grid.symbols.value, grid.below, *dither
+    return *shape, *steps, *origins, grid.symbols._value_, grid.below, *dither

@@ -1,36 +1,39 @@
 """The fused operations of a norm. Each queues one kernel and returns."""
 
+import functools
 import math
 from collections.abc import Hashable
 
+import torch
 from torch import Tensor
 
 from comet_graph.codec import reference
 from comet_graph.codec.cuda import jobs
-from comet_graph.codec.cuda.backend import collector_for, launch_decoder, launch_encoder
+from comet_graph.codec.cuda.backend import collectors, launch_decoder
 from comet_graph.codec.grid import Grid
 from comet_graph.codec.layout import BLOCK, Layout
-from comet_graph.codec.packed import Buffer, Packed, PackedBits
+from comet_graph.codec.packed import CODERS, Buffer, Packed, PackedBits
 from comet_graph.codec.vectors import Moments, NormSettings, Vector
 
 _SUMS_WARPS = 4096  # about what a large GPU runs at once. It is the same on every GPU, so that the sums are too.
-_NO_GRID = Grid(1.0)
+_VECTORS = len(Vector)
 
 moments = reference.moments  # PyTorch's kernel already takes them in one pass
-
-
-def _address(x: Tensor | None) -> int:
-    return 0 if x is None else x.data_ptr()
 
 
 def norm_table(
     found: Moments, used: Moments, weight: Tensor, bias: Tensor, running: Moments | None, settings: NormSettings
 ) -> Tensor:
-    channels = weight.numel()
-    table = found.mean.new_empty((len(Vector), channels))
-    vectors = map(_address, (*found, *used, weight, bias, *(running or (None, None))))
-    job = (table.data_ptr(), channels, *vectors, *settings.numbers())
-    collector_for(table.device).device.launch(jobs.NORM_TABLE, table.dtype, -(-channels // 32), *job)
+    channels, dtype = weight.numel(), torch.float32
+    table = found.mean.new_empty((_VECTORS, channels), dtype=dtype)
+    pairs: list[int] = []
+    for pair in (found, used, (weight, bias), running):
+        is_narrow = pair is not None and pair[0].dtype is not torch.float32
+        pairs += (0, 0, False) if pair is None else (pair[0].data_ptr(), pair[1].data_ptr(), is_narrow)
+        if pair is not None and is_narrow:
+            dtype = pair[0].dtype
+    job = (table.data_ptr(), channels, *pairs, *settings.numbers())
+    collectors[table.device].device.launch(jobs.NORM_TABLE, dtype, -(-channels // 32), *job)
     return table
 
 
@@ -39,21 +42,16 @@ def measured_table(x: Tensor, weight: Tensor, bias: Tensor, running: Moments | N
     return norm_table(found, found, weight, bias, running, settings)
 
 
+@functools.lru_cache(maxsize=4096)
+def _fields_without_code(layout: Layout) -> jobs.Fields:
+    """An EncodeJob after its x."""
+    return 0, 0, 0, 0, 0, *jobs.code_fields(layout, Grid(1.0), True), layout.chunks, 0
+
+
 def normalise(x: Tensor, layout: Layout, table: Tensor, addend: Tensor | None, leak: float, out: Tensor) -> None:
-    code = (
-        x.data_ptr(),
-        0,
-        0,
-        0,
-        0,
-        0,
-        *jobs.shape_fields(layout, True),
-        *jobs.grid_fields(_NO_GRID),
-        layout.chunks,
-        0,
-    )
-    rest = (table.data_ptr(), layout.columns, _address(addend), out.data_ptr(), leak)
-    collector_for(x.device).device.launch(jobs.NORMALISE, x.dtype, layout.chunks, *code, *rest)
+    rest = (table.data_ptr(), layout.columns, 0 if addend is None else addend.data_ptr(), out.data_ptr(), leak)
+    job = (x.data_ptr(), *_fields_without_code(layout), *rest)
+    collectors[x.device].device.launch(jobs.NORMALISE, x.dtype, layout.chunks, *job)
 
 
 def normalise_and_encode(
@@ -67,14 +65,16 @@ def normalise_and_encode(
     coder: str,
     site: Hashable,
 ) -> Buffer:
-    rest = (table.data_ptr(), layout.columns, _address(addend), out.data_ptr(), leak)
-    return launch_encoder(jobs.NORMALISE_AND_ENCODE, x, layout, grid, coder, site, rest)
+    code = (*jobs.code_fields(layout, grid), layout.chunks, CODERS.index(coder))
+    rest = (table.data_ptr(), layout.columns, 0 if addend is None else addend.data_ptr(), out.data_ptr(), leak)
+    return collectors[x.device].fill(jobs.NORMALISE_AND_ENCODE, x, layout, site, code + rest)
 
 
-def _normal_fields(packed: Packed, table: Tensor) -> jobs.Fields:
-    """The decoder's scale and offset for x̂."""
-    first, row = table.data_ptr(), 4 * packed.layout.columns
-    return first + row * Vector.INVERSE_STD, 1, 0.0, first + row * Vector.NORMAL_AT_ORIGIN, 1, 0.0
+@functools.lru_cache(maxsize=4096)
+def _normal_fields(table: int, channels: int) -> jobs.Fields:
+    """The decoder's scale and offset for x̂, given a table's address."""
+    row = 4 * channels
+    return table + row * Vector.INVERSE_STD, 1, 0.0, table + row * Vector.NORMAL_AT_ORIGIN, 1, 0.0
 
 
 def norm_sums(
@@ -93,20 +93,22 @@ def norm_sums(
         warps = -(-min(packed.layout.chunks, _SUMS_WARPS) // period) * period
         sums = table.new_empty((2, warps * BLOCK // channels, channels))
     warps = sums.numel() // (2 * BLOCK)
-    gates = (0, gate.words.data_ptr()) if isinstance(gate, PackedBits) else (_address(gate), 0)
-    rest = (grad.data_ptr(), _address(extra), *gates, _address(out), sums.data_ptr(), warps, fresh, leak)
-    launch_decoder(jobs.NORM_SUMS, packed, 0, None, _normal_fields(packed, table), False, rest, warps)
+    gates = (0, gate.words.data_ptr()) if isinstance(gate, PackedBits) else (0 if gate is None else gate.data_ptr(), 0)
+    grads, target = (grad.data_ptr(), 0 if extra is None else extra.data_ptr()), 0 if out is None else out.data_ptr()
+    rest = (*grads, *gates, target, sums.data_ptr(), warps, fresh, leak)
+    launch_decoder(jobs.NORM_SUMS, packed, 0, None, _normal_fields(table.data_ptr(), channels), False, rest, warps)
     return sums
 
 
-def norm_correction(sums: Tensor, table: Tensor, share: float) -> tuple[Tensor, Tensor]:
+def norm_correction(sums: Tensor, table: Tensor, share: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     _, rows, channels = sums.shape
-    weight_grad, bias_grad = table.new_empty(channels), table.new_empty(channels)
+    weight_grad, bias_grad = table.new_empty(channels, dtype=dtype), table.new_empty(channels, dtype=dtype)
     job = (table.data_ptr(), channels, sums.data_ptr(), rows, weight_grad.data_ptr(), bias_grad.data_ptr(), share)
-    collector_for(table.device).device.launch(jobs.NORM_CORRECTION, table.dtype, channels, *job)
+    collectors[table.device].device.launch(jobs.NORM_CORRECTION, dtype, channels, *job)
     return weight_grad, bias_grad
 
 
 def norm_gradient(packed: Packed, table: Tensor, grad: Tensor, out: Tensor) -> None:
-    rest = (table.data_ptr(), packed.layout.columns, grad.data_ptr(), out.data_ptr())
-    launch_decoder(jobs.NORM_GRADIENT, packed, 0, None, _normal_fields(packed, table), False, rest)
+    place = (table.data_ptr(), packed.layout.columns)
+    rest = (*place, grad.data_ptr(), out.data_ptr())
+    launch_decoder(jobs.NORM_GRADIENT, packed, 0, None, _normal_fields(*place), False, rest)

@@ -62,6 +62,8 @@ class LateBuffer(Buffer):
 
     def readable(self) -> Storage:
         """`storage`, safe to read on the current stream. Never waits on the host."""
+        if self.collector.outstanding:
+            self.collector.collect()
         storage, current = self.storage, self.collector.device.stream()
         if current is not self.stream:  # the caller can't guard a tensor that it doesn't see and that may have moved
             current.wait_stream(self.stream)

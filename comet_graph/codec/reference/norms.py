@@ -27,7 +27,9 @@ def norm_table(
     found: Moments, used: Moments, weight: Tensor, bias: Tensor, running: Moments | None, settings: NormSettings
 ) -> Tensor:
     eps, momentum, bessel, step, largest_unit, reach = settings.numbers()
-    mean, variance, weight, bias = (vector.detach().to(found.mean.dtype) for vector in (*used, weight, bias))
+    wide = torch.promote_types(found.mean.dtype, torch.float32)
+    found = Moments(found.mean.to(wide), found.variance.to(wide))
+    mean, variance, weight, bias = (vector.detach().to(wide) for vector in (*used, weight, bias))
     inverse_std = 1 / (variance + eps).sqrt()
     gain, spread = weight * inverse_std, (found.variance + eps).sqrt()
     origin, units = found.mean, spread.clamp(max=largest_unit)
@@ -102,9 +104,9 @@ def norm_sums(
     return found if sums is None else sums + found
 
 
-def norm_correction(sums: Tensor, table: Tensor, share: float) -> tuple[Tensor, Tensor]:
+def norm_correction(sums: Tensor, table: Tensor, share: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     table[Vector.SLOPE : Vector.OFFSET + 1] = table[Vector.GAIN] * -share * sums if share else 0
-    return sums[0].clone(), sums[1].clone()
+    return sums[0].to(dtype, copy=True), sums[1].to(dtype, copy=True)
 
 
 def norm_gradient(packed: Packed, table: Tensor, grad: Tensor, out: Tensor) -> None:

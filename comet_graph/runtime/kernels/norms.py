@@ -15,6 +15,7 @@ from torch import Tensor
 
 from comet_graph import codec
 from comet_graph.codec import Moments, Vector
+from comet_graph.codec.norms import KERNEL_TYPES
 from comet_graph.errors import CometError
 from comet_graph.runtime.kernels.base import (
     Gradients,
@@ -43,6 +44,7 @@ class Statistics:
     table: Tensor
     eps: float
     count: int  # values per channel
+    affine_type: torch.dtype  # of the layer's own weight and bias
     _rows: dict[Vector, Tensor] = field(default_factory=dict)
 
     mean, var, inverse_std = _row(Vector.MEAN), _row(Vector.VARIANCE), _row(Vector.INVERSE_STD)
@@ -122,10 +124,13 @@ class LiveNorm(Pointwise):
         self, found: Moments, used: Moments, count: int, running: Moments | None = None, momentum: float = 0.0
     ) -> Statistics:
         weight, bias = self.vectors[:2]
-        weight = torch.ones_like(found.mean) if weight is None else weight
-        bias = torch.zeros_like(found.mean) if bias is None else bias
+        if weight is None or bias is None:
+            given = bias if weight is None else weight
+            ones, zeros = _neutral(len(found.mean), (found.mean if given is None else given).dtype, found.mean)
+            weight, bias = ones if weight is None else weight, zeros if bias is None else bias
+        affine_type = torch.promote_types(weight.dtype, bias.dtype)
         settings = codec.NormSettings(self.eps, count, momentum, *self.grid)
-        return Statistics(codec.norm_table(found, used, weight, bias, running, settings), self.eps, count)
+        return Statistics(codec.norm_table(found, used, weight, bias, running, settings), self.eps, count, affine_type)
 
     def replay(self, part: Part, inputs: Inputs) -> Tensor:
         x = inputs[0]
@@ -161,7 +166,10 @@ class LiveNorm(Pointwise):
     def correct_from(self, place: int, sums: Tensor) -> tuple[Tensor, Tensor]:
         """Completes a table from the fused kernels' sums. Returns the gradients of the weight and the bias."""
         stats = self.sets[place]
-        return codec.norm_correction(sums, stats.table, stats.count if self.uses_batch else 0)
+        # The gradients of several sets are added up first, so those stay wide.
+        is_final = len(self.sets) == 1 and stats.affine_type in KERNEL_TYPES
+        dtype = stats.affine_type if is_final else torch.float32
+        return codec.norm_correction(sums, stats.table, stats.count if self.uses_batch else 0, dtype)
 
 
 @named("batch_norm")
@@ -196,13 +204,12 @@ class BatchNorm(LiveNorm):
             if isinstance(tiles, list) and len(tiles) == 1 and weight is not None and bias is not None:
                 settings = codec.NormSettings(self.eps, count, momentum, *self.grid)
                 table = codec.measured_table(tiles[0][1], weight, bias, running, settings)
-                self.sets = [Statistics(table, self.eps, count)]
+                self.sets = [Statistics(table, self.eps, count, torch.promote_types(weight.dtype, bias.dtype))]
             else:
                 found = self._moments(tiles)[0]
                 self.sets = [self._statistics(found, found, count, running, momentum)]
             return
-        wide = torch.promote_types(running_mean.dtype, torch.float32)
-        used = Moments(running_mean.to(wide), running_var.to(wide))
+        used = Moments(running_mean, running_var)
         # The code's grid follows the batch even where the layer doesn't.
         self.sets = [self._statistics(self._moments(tiles)[0] if self.grid else used, used, count)]
 
@@ -263,6 +270,11 @@ class TiledGroupNorm(LiveNorm):
         if table.shape[1] != self.groups:
             table[Vector.SLOPE :] = self.pooled(table[Vector.SLOPE :])
         return grads
+
+
+def _neutral(channels: int, dtype: torch.dtype, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight and bias of a norm that has none."""
+    return like.new_ones(channels, dtype=dtype), like.new_zeros(channels, dtype=dtype)
 
 
 def _laid_out_as(x: Tensor, grad: Tensor) -> Tensor:

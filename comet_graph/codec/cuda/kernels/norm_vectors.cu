@@ -1,10 +1,25 @@
 // A norm's per-channel vectors, operation for operation as in reference/norms.py.
 #include "norm.cuh"
 
+// Two vectors of one type: floats, or Elements if they are narrow.
+struct Pair {
+    void *first, *second;
+    i64 narrow;
+
+    DEVICE float get(const void* vector, i64 c) const {
+        return narrow ? to_float(((const Element*)vector)[c]) : ((const float*)vector)[c];
+    }
+
+    DEVICE void move(void* vector, i64 c, float target, float share) const {
+        float old = get(vector, c), value = old + (target - old) * share;
+        if (narrow) ((Element*)vector)[c] = from_float(value);
+        else ((float*)vector)[c] = value;
+    }
+};
+
 struct TableJob {
     NormTable table;
-    const float *found_mean, *found_variance, *mean, *variance, *weight, *bias;
-    float *running_mean, *running_variance;  // or null
+    Pair found, used, affine, running;  // the last may be null
     float eps, momentum, bessel, step, largest_unit, reach;
 };
 
@@ -12,8 +27,9 @@ struct TableJob {
 KERNEL norm_table(const TableJob job) {
     i64 c = 32 * warp_in_grid() + lane();
     if (c >= job.table.channels) return;
-    float found_mean = job.found_mean[c], found_variance = job.found_variance[c];
-    float mean = job.mean[c], variance = job.variance[c], weight = job.weight[c], bias = job.bias[c];
+    float found_mean = job.found.get(job.found.first, c), found_variance = job.found.get(job.found.second, c);
+    float mean = job.used.get(job.used.first, c), variance = job.used.get(job.used.second, c);
+    float weight = job.affine.get(job.affine.first, c), bias = job.affine.get(job.affine.second, c);
     float inverse_std = 1.0f / sqrtf(variance + job.eps), gain = weight * inverse_std;
     float spread = sqrtf(found_variance + job.eps);
     float origin = found_mean, units = spread > job.largest_unit ? job.largest_unit : spread;
@@ -35,16 +51,16 @@ KERNEL norm_table(const TableJob job) {
     job.table.at(OUTPUT_AT_ORIGIN, c) = (origin - mean) * gain + bias;
     job.table.at(NORMAL_AT_ORIGIN, c) = (origin - mean) * inverse_std;
     job.table.at(SLOPE, c) = job.table.at(OFFSET, c) = 0;
-    if (!job.running_mean) return;
-    job.running_mean[c] += (found_mean - job.running_mean[c]) * job.momentum;
-    job.running_variance[c] += (found_variance * job.bessel - job.running_variance[c]) * job.momentum;
+    if (!job.running.first) return;
+    job.running.move(job.running.first, c, found_mean, job.momentum);
+    job.running.move(job.running.second, c, found_variance * job.bessel, job.momentum);
 }
 
 struct CorrectionJob {
     NormTable table;
     const float* sums;  // [2][rows][channels]
     i64 rows;
-    float *weight_grad, *bias_grad;
+    Element *weight_grad, *bias_grad;
     float share;
 };
 
@@ -65,8 +81,8 @@ KERNEL norm_correction(const CorrectionJob job) {
     }
     if (lane() > 0) return;
     float factor = job.table.at(GAIN, c) * -job.share;
-    job.weight_grad[c] = products;
-    job.bias_grad[c] = total;
+    job.weight_grad[c] = from_float(products);
+    job.bias_grad[c] = from_float(total);
     job.table.at(SLOPE, c) = job.share == 0 ? 0.0f : factor * products;
     job.table.at(OFFSET, c) = job.share == 0 ? 0.0f : factor * total;
 }
