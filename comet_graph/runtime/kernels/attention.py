@@ -1,9 +1,11 @@
 """Attention and rotary embeddings, on [batch, heads, tokens, features]."""
 
 import contextlib
+import functools
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +23,17 @@ from comet_graph.runtime.kernels.base import (
     named,
     padded,
 )
-from comet_graph.runtime.tiles import Part
+from comet_graph.runtime.kernels.mask_formula import (
+    MOST_TERMS,
+    QUERY,
+    Expression,
+    Formula,
+    Outline,
+    leaves_of,
+    piece_of,
+    value_of,
+)
+from comet_graph.runtime.tiles import WHOLE, Part, Span, cut, has_data, joined, least_tile_bytes, shifted, split
 
 _IS_ENABLED = {
     SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
@@ -29,18 +41,33 @@ _IS_ENABLED = {
     SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
     SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled,
 }
+_LEAST_QUERIES = {"cpu": 128}  # in a piece, by device type
+_LEAST_QUERIES_ELSEWHERE = 512
+
+
+class _Piece(NamedTuple):
+    """One fused call, for which a mask is made."""
+
+    queries: Span
+    keys: Span
+    conditions: Sequence[Expression]
+    is_causal: bool
 
 
 @named("attention")
 @dataclass
 class Attention(Kernel):
-    """Keeps no scores: backward runs the fused forward again. A tile of queries sees the whole keys and values."""
+    """Keeps no scores: backward runs the fused forward again. A tile of queries sees the whole keys and values.
+
+    The query, key and value are followed by a mask, or by the terms of `formula`.
+    """
 
     scale: float
     causal: int
     dropout: float
+    formula: Formula | None = None
 
-    exact_inputs = (3,)
+    exact_inputs = tuple(range(3, 3 + MOST_TERMS))
     cheap = False
     smooth = True
     precision = "low"
@@ -65,6 +92,9 @@ class Attention(Kernel):
             return None
         return [len(shapes[0]) - 2, None, None, *(broadcast_axis(axis, mask, output) for mask in shapes[3:])]
 
+    def cast(self, position: int, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        return tensor if self.formula and position > 2 else tensor.to(dtype)
+
     def arrange(self, position: int, tensor: Tensor) -> Tensor:
         return _in_rows(tensor)
 
@@ -74,8 +104,7 @@ class Attention(Kernel):
         return self._on_tile(part, inputs)
 
     def compute(self, inputs: Inputs) -> Tensor:
-        query, key, value, mask = padded(inputs, 4)
-        return self._attend(query, key, value, mask, bool(self.causal))
+        return self._on_tile(WHOLE, inputs)
 
     def replay(self, part: Part, inputs: Inputs) -> Tensor:
         if self.random_state is None:
@@ -89,46 +118,124 @@ class Attention(Kernel):
         with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no second derivative
             return self.compute(inputs)
 
+    def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
+        pieces = self._pieces(part, inputs)
+        if len(pieces) == 1:
+            return super().backward(part, grad, inputs, output, needs)
+        start, wanted = pieces[0].queries[0], [position for position, need in enumerate(needs) if need]
+        sums = {i: torch.zeros_like(inputs[i], dtype=torch.promote_types(grad.dtype, torch.float32)) for i in wanted}
+        for piece in pieces:
+            leaves = [_cut_to(piece, start, i, x) for i, x in enumerate(inputs)]
+            leaves = [x.detach().requires_grad_() if need else x for x, need in zip(leaves, needs, strict=True)]
+            with torch.enable_grad():
+                result = self._on_piece(piece, leaves)
+            found = torch.autograd.grad(result, [leaves[i] for i in wanted], _cut_to(piece, start, 0, grad))
+            for i, each in zip(wanted, found, strict=True):
+                _cut_to(piece, start, i, sums[i]).add_(each)
+        return [sums.get(position) for position in range(len(needs))]
+
     def _on_tile(self, part: Part, inputs: Inputs) -> Tensor:
-        if part.axis is None or not self.causal:
-            return self.compute(inputs)
-        (start, stop), (query, key, value, mask) = part.span, padded(inputs, 4)
-        key, value = key[..., :stop, :], value[..., :stop, :]
+        pieces = self._pieces(part, inputs)
+        start = pieces[0].queries[0]
+        results = [self._on_piece(each, [_cut_to(each, start, i, x) for i, x in enumerate(inputs)]) for each in pieces]
+        if len(results) > 1 and results[0].requires_grad:
+            return torch.cat(results, -2)
+        return joined(results, results[0].dim() - 2)
+
+    def _pieces(self, part: Part, inputs: Inputs) -> list[_Piece]:
+        """As few as keep each mask small, and each with only the keys that it may see."""
+        query, length, terms, formula = inputs[0], inputs[1].shape[-2], inputs[3:], self.formula
+        start, stop = (0, query.shape[-2]) if part.axis is None else part.span
+        is_readable = query.is_cpu and has_data(query)
+        if formula is None:
+            conditions, is_causal = Outline((), bool(self.causal))
+        elif is_readable:
+            conditions, is_causal = formula.outline(terms, (start, stop), length)
+        else:
+            conditions, is_causal = formula.outline_at(self._sizes)
+        if self.training and self.dropout:
+            return [_Piece((start, stop), (0, length), conditions, is_causal)]
+        pieces = []
+        for own in split(stop - start, self._queries_per_piece(inputs, conditions, is_causal, start)):
+            queries, keys = shifted(own, -start), (0, min(own[1] + start, length) if is_causal else length)
+            if formula and conditions and is_readable:
+                keys = formula.keys([piece_of(x, -2, own) for x in terms], queries, length)
+            elif formula and conditions:
+                keys = formula.keys_at(self._sizes, queries)
+            pieces.append(_Piece(queries, keys, conditions, is_causal))
+        return pieces
+
+    def _queries_per_piece(self, inputs: Inputs, conditions: Sequence[Expression], is_causal: bool, start: int) -> int:
+        (query, key, _, *terms), device = inputs, inputs[0].device.type
+        leaves = [leaf for each in conditions for leaf in leaves_of(each)]
+        used = [terms[leaf.args[0]] for leaf in leaves if leaf.name == "term"] if self.formula else terms
+        if conditions:
+            is_square = QUERY in leaves or any(x.shape[-2:-1] not in ((), (1,)) for x in used)
+        else:  # only a GPU has a causal kernel for queries that don't start at the first
+            is_square = is_causal and bool(used or (start and device not in ("cuda", "meta")))
+        if not is_square:
+            return max(query.shape[-2], 1)  # type: ignore[no-any-return]
+        rows, heads = (max([1, *(x.shape[axis] for x in used if x.dim() >= -axis)]) for axis in (-4, -3))
+        fitting = least_tile_bytes(device) // (query.itemsize * rows * heads * key.shape[-2])
+        least = _LEAST_QUERIES.get(device, _LEAST_QUERIES_ELSEWHERE)
+        return max(fitting // least, 1) * least  # type: ignore[no-any-return]
+
+    @property
+    def _sizes(self) -> tuple[int, int, int]:
+        return self.shapes[0][0], self.shapes[0][-2], self.shapes[1][-2]
+
+    def _on_piece(self, piece: _Piece, inputs: Inputs) -> Tensor:
+        (query, key, value, *terms), start = inputs, piece.queries[0]
+        mask = terms[0] if terms and self.formula is None else None
+        if piece.conditions:
+            found = (value_of(each, terms, piece.queries, piece.keys, query.device) for each in piece.conditions)
+            mask = torch.atleast_2d(functools.reduce(operator.and_, found))
+            mask = mask.expand(*mask.shape[:-1], key.shape[-2])
+            mask = mask if mask.dtype == torch.bool else mask.to(query.dtype)
+        if not piece.is_causal or (mask is None and not start):
+            return self._attend(query, key, value, mask, piece.is_causal)
         if mask is None and query.is_cuda:
-            return self._attend(query, key, value, _lower_right(stop - start, stop), False)
-        seen = query.new_ones((stop - start, stop), dtype=torch.bool).tril_(start)
+            return self._attend(query, key, value, _lower_right(query.shape[-2], key.shape[-2]), False)
+        seen = query.new_ones((query.shape[-2], key.shape[-2]), dtype=torch.bool).tril_(start)
         if mask is not None:
-            mask = mask[..., :stop]
             seen = seen & mask if mask.dtype == torch.bool else torch.where(seen, mask, -torch.inf)
         return self._attend(query, key, value, seen, False)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
         grouped = query.dim() == key.dim() == 4 and key.shape[1] < query.shape[1]
-        if grouped and not query.is_cpu:  # only some of CUDA's fused kernels share heads
+        shares = grouped and (query.is_cpu or self._suits_flash(query, key, value, mask))
+        if grouped and not shares:
             key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
         tensors: Inputs = [x if x is None else _in_rows(x) for x in (query, key, value, mask)]
         options: dict[str, Any] = {
             "dropout_p": self.dropout if self.training else 0.0,
             "is_causal": causal,
             "scale": self.scale,
-            "enable_gqa": grouped and query.is_cpu,
+            "enable_gqa": shares,
         }
         if self.random_state is None or query.device.type not in ("cpu", "cuda"):
             return F.scaled_dot_product_attention(*tensors, **options)
         with self._same_backend(tensors, options):
             return F.scaled_dot_product_attention(*tensors, **options)
 
+    def _suits_flash(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+        """Of a GPU's fused kernels, that one can share a key between heads. The meta device stands for a GPU."""
+        if type(mask) is Tensor or self.dropout or query.itemsize != 2 or not query.is_cuda:
+            return query.is_meta and mask is None and query.itemsize == 2
+        call = torch.backends.cuda.SDPAParams(query, key, value, None, 0.0, False, True)
+        return torch.backends.cuda.can_use_flash_attention(call)
+
     def _same_backend(self, tensors: Inputs, options: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
         """Holds forward and every replay to the back end that plain PyTorch's forward would pick."""
         if self.backend is None:
             with torch.enable_grad():
-                needs = map(bool, padded(self.needs, 4))
-                leaves = [
+                needs = map(bool, padded(self.needs, 4)[:4])
+                leaves: Inputs = [
                     x if x is None else x.detach().requires_grad_(need) for x, need in zip(tensors, needs, strict=True)
                 ]
                 self.backend = SDPBackend(torch._fused_sdp_choice(*leaves, **options))
         is_enabled = self.backend in _IS_ENABLED and _IS_ENABLED[self.backend]()
-        if is_enabled and torch._fused_sdp_choice(*tensors, **options) == int(self.backend):
+        if is_enabled and torch._fused_sdp_choice(*tensors, **options) == self.backend.value:
             return contextlib.nullcontext()  # the switches are shared by all threads, so leave them if we can
         return sdpa_kernel(self.backend)
 
@@ -162,6 +269,14 @@ class Rotary(Pointwise):
             return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
         first, second = x.chunk(2, -1)
         return torch.cat([-second, first], -1)
+
+
+def _cut_to(piece: _Piece, start: int, position: int, x: Tensor) -> Tensor:
+    """An input of a tile whose queries begin at `start`."""
+    if position in (1, 2):
+        return cut(x, -2, piece.keys)
+    x = piece_of(x, -2, shifted(piece.queries, start))
+    return piece_of(x, -1, piece.keys) if position else x  # type: ignore[no-any-return]
 
 
 def _in_rows(x: Tensor) -> Tensor:

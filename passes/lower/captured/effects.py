@@ -27,12 +27,14 @@ _PURE = frozenset([
     "permute", "transpose", "t", "movedim", "swapaxes", "expand", "expand_as", "repeat", "repeat_interleave", "narrow",
     "select", "split", "chunk", "unbind", "detach", "size", "numel", "arange", "zeros", "ones", "empty", "full",
     "tensor", "pad", "cumsum", "diff", "tril", "triu", "new_ones", "new_zeros", "new_full", "token_rows",
+    "ones_like", "zeros_like", "full_like", "broadcast_to",
 ])  # fmt: skip
 _PRIVATE = frozenset([
     "add_", "sub_", "mul_", "div_", "neg_", "relu", "relu_", "relu6", "leaky_relu", "leaky_relu_", "hardtanh",
     "hardtanh_", "silu", "hardswish", "hardsigmoid", "mish", "elu", "elu_", "selu", "celu", "sigmoid_", "tanh_",
     "dropout",
 ])  # fmt: skip
+_MASKING = ("masked_fill_", "tril_", "triu_", "bitwise_and_", "bitwise_or_", "logical_and_", "logical_or_")
 _RESHAPING = frozenset([
     "t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_", "resize_", "resize_as_",
     "set_", "detach_", "requires_grad_",
@@ -99,6 +101,8 @@ class Effects:
             return False
         if node.op == "get_attr":
             return True
+        if node in self.private and name_of(node) in _MASKING:  # it writes to a copy
+            return not self.meets_writes(node)
         is_number = isinstance(example(node), torch.SymInt | torch.SymFloat | torch.SymBool)
         is_known = name_of(node) in _PURE or (is_number and not any(map(tensors_of, node.all_input_nodes)))
         return is_known and not _written(node) and not self.meets_writes(node)
@@ -145,13 +149,20 @@ class Effects:
 
     def _is_private(self, node: fx.Node, target: fx.Node) -> bool:
         x = example(target)
-        if name_of(node) not in _PRIVATE or "out" in node.kwargs or not is_float(x) or example(node) is not x:
+        is_mask = name_of(node) in _MASKING and not x.requires_grad
+        if (
+            not (is_mask or (name_of(node) in _PRIVATE and is_float(x)))
+            or "out" in node.kwargs
+            or example(node) is not x
+        ):
             return False
         memory = next(iter(self.memory[target]))
         holders = self.holders[memory]
         if memory in self.writers or target in self.misplaced or not all(map(name_of, holders)):
             return False
-        if not x.requires_grad and self.trains:  # no kernel would take its place, so it would only gain a copy
+        if self.trains and not (
+            x.requires_grad or is_mask
+        ):  # no kernel would take its place, so it would only gain a copy
             return False
         for holder in holders:
             is_read_later = any(self.position[user] > self.position[node] for user in holder.users)

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from comet_graph.passes.lower.captured.calls import example, fixed, is_float, same
-from comet_graph.passes.lower.captured.masks import is_causal_mask
+from comet_graph.passes.lower.captured.masks import as_formula
 from comet_graph.passes.lower.captured.rules import Operand, Site, Use, each_axis, lowers, rank, shape
 
 Ints = int | Sequence[int]
@@ -220,12 +220,16 @@ def _attention(
         return None
     if mask is not None and is_float(mask) and mask.dtype != example(query).dtype == site.result.dtype:
         return None  # a wide mask on narrow scores, which the kernel would round
-    if mask is not None and same(mask.shape[-2:], (q[-2], k[-2])) and is_causal_mask(attn_mask, site.effects):
-        attn_mask, is_causal = None, True
     shared: list[Operand | None] = [_before_repeating(site, key), _before_repeating(site, value)]
     if shared[0] is None or shared[1] is None or not same(shape(shared[0])[1], shape(shared[1])[1]):  # type: ignore[arg-type]
         shared = [key, value]
     settings = {"scale": 1 / math.sqrt(width) if scale is None else scale, "causal": int(is_causal)}
+    sizes = q[0], q[-2], k[-2]
+    if mask is not None and (found := as_formula(attn_mask, sizes, site.effects)):
+        formula, terms = found
+        if all(map(fixed, sizes)) and formula.outline_at(tuple(map(fixed, sizes))).is_causal:
+            return Use("attention", query, *shared, dropout=dropout_p, **settings | {"causal": 1})
+        return Use("attention", query, *shared, *terms, dropout=dropout_p, formula=formula, **settings)
     return Use("attention", query, *shared, attn_mask, dropout=dropout_p, **settings)
 
 

@@ -200,7 +200,7 @@ def _elementwise(call: _Call, *args: Any, **kwargs: Any) -> Step | None:
 @_rule(*CASTS, "detach")
 def _cast(call: _Call, input: Any, *args: Any, **kwargs: Any) -> Step | None:
     x = call.source(input)
-    return x and Step("to", (x, call.result.dtype), x.axis)
+    return Step("to", (x, call.result.dtype), x.axis) if x else None
 
 
 def _moved(x: Rows, axis: int | None, move: Move | None) -> Step:
@@ -284,13 +284,13 @@ def _extreme(x: Tensor, name: str, dim: int, keepdim: bool) -> Tensor:
 def _pair(call: _Call, input: Any, dim: Any, keepdim: bool = False) -> Step | None:
     """Stands between the logits and the values or indices that are taken from it."""
     x = call.classes(input, dim)
-    return x and _moved(x, x.axis, None)
+    return _moved(x, x.axis, None) if x else None
 
 
 @_rule("softmax", "log_softmax")
 def _softmax(call: _Call, input: Any, dim: Any, dtype: Any = None, _stacklevel: int = 3) -> Step | None:
     x = call.classes(input, dim)
-    return x and Step(call.name, (x, 1, call.result.dtype), x.axis)
+    return Step(call.name, (x, 1, call.result.dtype), x.axis) if x else None
 
 
 def _reduced(call: _Call, function: Any, x: Rows, *args: Any, **kwargs: Any) -> Step:

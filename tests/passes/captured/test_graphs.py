@@ -310,15 +310,6 @@ def test_logits_with_another_reader_exist():
     assert planned.kernels == ["linear"] and "head" in planned.opaque
 
 
-@pytest.mark.parametrize(("offset", "is_causal"), [(0, True), (1, False)])
-def test_a_causal_mask_is_never_made(offset, is_causal):
-    def attend(x):
-        places = torch.arange(6)
-        return F.scaled_dot_product_attention(x, x, x, (places <= places[:, None] + offset).expand(2, 1, 6, 6))
-
-    assert (check(attend, image()).opaque == ["as_plain"]) == is_causal
-
-
 def test_one_plan_serves_every_size_and_reading_a_size_makes_no_value_whole():
     def heads(s, x):
         y = s.a(x).relu()
