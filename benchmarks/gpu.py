@@ -2,8 +2,9 @@
 
     python benchmarks/gpu.py [--only SECTION]... [--out FILE] [--data PHOTO_FOLDER] [--batch N]
 
-Runs the tests marked `gpu`, times the codec beside a copy, and measures three networks beside plain PyTorch,
-checkpointing and torch.compile. Each result is printed, and added to --out as a line of JSON, as soon as it is known.
+Runs the tests marked `gpu`, times the codec beside a copy, measures `wrap` on the jobs of gpu_jobs.py, and three
+rewritten files beside plain PyTorch, checkpointing and torch.compile.
+Each result is printed, and added to --out as a line of JSON, as soon as it is known.
 With --dry-run, the same steps run at toy sizes on the CPU, which checks this script and no more.
 """
 
@@ -22,8 +23,10 @@ import torch
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[:0] = [str(ROOT), str(ROOT / "benchmarks")]  # so that nothing needs installing
 
+import gpu_jobs  # noqa: E402
 from gpu_codec import time_codec  # noqa: E402
 from gpu_training import JOBS, find_largest_batch, measure_beside_compile, measure_training  # noqa: E402
+from gpu_wrap import measure_wrap  # noqa: E402
 
 from comet_graph.codec import backends, reference  # noqa: E402
 from comet_graph.measure.bench import hardware  # noqa: E402
@@ -57,6 +60,7 @@ def run_tests(session: Session) -> None:
 SECTIONS = {
     "tests": run_tests,
     "codec": time_codec,
+    **{f"wrap-{name}": functools.partial(measure_wrap, name) for name in gpu_jobs.JOBS},
     **{name: functools.partial(measure_training, name) for name in JOBS},
     "largest-batch": find_largest_batch,
     **{f"{name}-compile": functools.partial(measure_beside_compile, name) for name in JOBS},
@@ -85,8 +89,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", action="append", choices=SECTIONS, help="repeatable; default: all, in this order")
     parser.add_argument("--out", type=Path, default=Path("runs/gpu.jsonl"), help="default: %(default)s")
-    parser.add_argument("--data", type=Path, help="real inputs for ResNet-50, as for `comet-graph bench`")
-    parser.add_argument("--batch", type=int, help="default: what fits in half of the GPU, up to each network's usual")
+    parser.add_argument("--data", type=Path, help="a folder of photographs, for the networks that take them")
+    parser.add_argument("--batch", type=int, help="of rewritten files; default: what fits in half of the GPU")
     parser.add_argument("--dry-run", action="store_true")
     session = parser.parse_args(namespace=Session())
     if not session.dry_run and not torch.cuda.is_available():

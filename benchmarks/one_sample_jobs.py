@@ -54,7 +54,7 @@ def _checkpointed_with_chunked_loss(module: Any) -> Callable[..., dict[str, Tens
     return call
 
 
-def _picture(number: int, side: int, folder: Path) -> Tensor:
+def picture(number: int, side: int, folder: Path) -> Tensor:
     """A square of photographs, with values from 0 to 1."""
     files, across = sorted(folder.glob("*.*[gG]")), -(-side // 224)
     chosen = [files[(number * across**2 + place) % len(files)] for place in range(across**2)]
@@ -81,19 +81,19 @@ def _scan(number: int, side: int, _: Path) -> Callable[[Any], Tensor]:
 
 
 def _pixels_to_label(number: int, side: int, folder: Path) -> Callable[[Any], Tensor]:
-    image = _picture(number, side, folder) * 4 - 2
+    image = picture(number, side, folder) * 4 - 2
     strongest_colour = image.argmax(1)
     return lambda net: F.cross_entropy(net(image), strongest_colour)
 
 
 def _image_to_enlarge(number: int, side: int, folder: Path) -> Callable[[Any], Tensor]:
-    image = _picture(number, side, folder) * 4 - 2
+    image = picture(number, side, folder) * 4 - 2
     small = F.interpolate(image, scale_factor=1 / 8, mode="area")
     return lambda net: F.mse_loss(net(small), image)
 
 
 def _boxes_to_find(number: int, side: int, folder: Path) -> Callable[[Any], Tensor]:
-    images = [_picture(2 * number + place, side, folder)[0] for place in range(2)]
+    images = [picture(2 * number + place, side, folder)[0] for place in range(2)]
     quarters = torch.tensor([[0, 0, 1, 1], [1, 1, 2, 2]]) * side / 2
     targets = [{"boxes": quarters, "labels": torch.tensor([number % 5, place])} for place in range(2)]
     return lambda net: sum(net(images, targets).values())

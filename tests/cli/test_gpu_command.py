@@ -57,6 +57,26 @@ def test_a_unet_is_measured_beside_checkpoints_inside_its_skips(run, monkeypatch
     assert ours["step_seconds"] > 0 and checkpoint["peak_bytes"] < 0.9 * plain["peak_bytes"]
 
 
+def test_wrap_is_measured_beside_plain_pytorch_and_the_remedy(run):
+    pytest.importorskip("transformers")
+    plain, remedy, wrapped = run("--dry-run", "--only", "wrap-gpt2")
+    assert remedy["held_bytes"] < plain["held_bytes"] and wrapped["step_seconds"] > 0
+    assert wrapped["worst_noise_share"] < 1
+
+
+def test_the_model_counts_a_products_operations_bytes_and_memory(monkeypatch):
+    pytest.importorskip("comet_graph.codec.cuda", exc_type=ImportError)
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    from gpu_model import metered_gpu
+
+    x = torch.empty(8192, 8192, dtype=torch.bfloat16, device="meta")
+    with metered_gpu(False) as meter:
+        (x @ x).t().relu_()
+    step = meter.step()
+    assert (step.launches, step.bytes, step.peak) == ({"mm": 1, "relu_": 1}, 5 * x.nbytes, x.nbytes)
+    assert step.seconds == pytest.approx(2 * 2e-6 + 2 * 8192**3 / 450e12 + 2 * x.nbytes / 2.4e12)
+
+
 def test_results_survive_a_later_failure(run, monkeypatch):
     def fault(*_):
         raise RuntimeError("an illegal memory access")
@@ -77,7 +97,7 @@ def test_a_failed_section_does_not_stop_the_others(run, monkeypatch):
     monkeypatch.setattr(subprocess, "run", start)
     with pytest.raises(SystemExit, match=r"failed: codec\.$"):
         run("--dry-run")
-    assert started[:3] == ["tests", "codec", "resnet50"]
+    assert started[:3] == ["tests", "codec", "wrap-resnet50"]
 
 
 def test_says_so_when_there_is_no_gpu(run, monkeypatch):
