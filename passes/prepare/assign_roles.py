@@ -8,6 +8,7 @@ import onnx_ir as ir
 from comet_graph.ir import annotations, origin
 from comet_graph.ir.annotations import Role
 from comet_graph.ir.queries import LAYOUT, array_of, is_float, is_uniform, made_by, operand, operands
+from comet_graph.passes.prepare.filter_banks import designed_filter
 from comet_graph.passes.prepare.weight_uses import LINEAR, NORMS, Kind, Stage, Use, WeightUses
 
 Decision = tuple[Role, str]
@@ -29,6 +30,8 @@ def assign_roles(model: ir.Model) -> None:
         role, reason = _decide(model, value, uses, kinds)
         if role == Role.PARAMETER and value not in uses.gets_gradient:
             role, reason = Role.FROZEN, f"{reason}, but no gradient reaches it from the outputs"
+        elif role == Role.PARAMETER and (what := designed_filter(value.const_value.numpy(), uses.of(value))):  # type: ignore[union-attr]
+            role, reason = Role.FROZEN, what  # exporters don't record which of a module's parameters are frozen
         annotations.set_role(value, role, reason)
 
 

@@ -11,6 +11,7 @@ from comet_graph.ir.annotations import Role, role
 from comet_graph.ir.editing import set_array
 from comet_graph.ir.queries import LAYOUT, array_of, nodes_of, operand
 from comet_graph.passes.analysis.tracing import Trace
+from comet_graph.passes.prepare.filter_banks import designed_filter
 from comet_graph.passes.prepare.weight_uses import LINEAR, NORMS, RECURRENT, Kind, Use, WeightUses
 
 _FILL = {Kind.BIAS: 0.0, Kind.SCALE: 1.0, Kind.SLOPE: 0.25, Kind.MEAN: 0.0, Kind.VARIANCE: 1.0}
@@ -23,7 +24,7 @@ def reinitialize(graph: ir.Graph, trace: Trace) -> None:
     branches = _residual_branches(graph, uses)
     for value in graph.initializers.values():
         array, found = array_of(value), uses.of(value)
-        if array is None or not found or role(value) == Role.CONSTANT:
+        if array is None or not found or role(value) == Role.CONSTANT or designed_filter(array, found):
             continue
         use = min(found, key=lambda use: use.kind == Kind.OPERAND)
         if role(value) == Role.BUFFER and use.kind not in (Kind.MEAN, Kind.VARIANCE):

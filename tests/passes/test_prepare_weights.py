@@ -143,3 +143,26 @@ def test_folded_batch_norm_is_noticed_by_name():
         cases.prepared(cases.parse(text.format("conv_bn_offset"), w=(2, 2, 1, 1), conv_bn_offset=(2,)))
     with warnings.catch_warnings(action="error"):
         cases.prepared(cases.parse(text.format("b"), w=(2, 2, 1, 1), b=(2,)))
+
+
+@pytest.mark.parametrize("reinit", [False, True])
+def test_an_audio_front_end_stays_fixed(reinit):
+    text = """g (float[1,1,400] x) => (float[1,?,20] y) {
+        sharp = Conv(x, emphasis)  smooth = Conv(sharp, low)  parts = Conv<strides=[32]>(smooth, fourier, zeros)
+        power = Mul(parts, parts)  frames = Transpose<perm=[0,2,1]>(power)  shaped = Mul(frames, window)
+        bands = MatMul(shaped, mel)  y = MatMul(bands, learnt)
+    }"""
+    window, angles = np.hanning(65)[:-1], np.outer(np.arange(32), np.arange(64)) * (2 * np.pi / 64)
+    designed = {
+        "emphasis": np.array([[[-0.97, 1]]]),
+        "low": np.sinc(np.linspace(-4, 4, 17))[None, None],
+        "fourier": (np.concatenate([np.cos(angles), np.sin(angles)]) * window)[:, None],
+        "zeros": np.zeros(64),
+        "window": window,
+        "mel": np.maximum(1 - np.abs(np.arange(64)[:, None] - np.geomspace(4, 60, 20)) / 3, 0),
+    }
+    designed = {name: array.astype(np.float32) for name, array in designed.items()}
+    model = cases.prepared(cases.parse(text, learnt=(20, 20), **designed), reinit=reinit)
+    assert cases.parameters(model) == {"learnt"}
+    for name, array in designed.items():
+        np.testing.assert_array_equal(model.graph.initializers[name].const_value.numpy(), array)
