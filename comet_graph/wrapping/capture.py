@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from comet_graph.errors import CometError, first_line
-from comet_graph.wrapping import checkpoints, dynamo
+from comet_graph.wrapping import checkpoints, dynamo, quantised
 from comet_graph.wrapping.dynamo import private
 from comet_graph.wrapping.outputs import Keys, without_others
 from comet_graph.wrapping.replays import replace_recurrent_layers
@@ -71,7 +71,9 @@ class Graph:
 
 
 def _is_ordinary(cls: type[Tensor]) -> bool:
-    is_inert = cls is Tensor or cls.__torch_function__ is nn.Parameter.__torch_function__
+    is_inert = (
+        cls is Tensor or cls.__torch_function__ is nn.Parameter.__torch_function__ or quantised.is_packed_weight(cls)
+    )
     return is_inert and cls.__torch_dispatch__ is Tensor.__torch_dispatch__
 
 

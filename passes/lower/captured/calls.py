@@ -36,7 +36,7 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def name_of(node: fx.Node) -> str:
-    """One name for a function, its method and its operator. Empty for anything but PyTorch's own calls."""
+    """One name for a function, its method and its operator. Empty for anything but PyTorch's calls and ours."""
     if "name" not in node.meta:
         node.meta["name"] = _name(node)
     return node.meta["name"]
@@ -51,8 +51,9 @@ def _name(node: fx.Node) -> str:
     name = "threshold" if node.target is F.threshold else name
     if name in _TWO_SIGNATURES and node.target is getattr(torch, name):
         return f"torch.{name}"
-    is_ours = any(getattr(space, name, None) is node.target for space in _NAMESPACES)
-    return _OPERATORS.get(name, name) if is_ours else ""
+    is_known = any(getattr(space, name, None) is node.target for space in _NAMESPACES)
+    is_ours = str(getattr(node.target, "__module__", "")).startswith(__package__)
+    return _OPERATORS.get(name, name) if is_known or is_ours else ""
 
 
 def example(argument: Any) -> Any:

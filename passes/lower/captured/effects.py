@@ -27,6 +27,7 @@ _PURE = frozenset([
     "permute", "transpose", "t", "movedim", "swapaxes", "expand", "expand_as", "repeat", "repeat_interleave", "narrow",
     "select", "split", "chunk", "unbind", "detach", "size", "numel", "arange", "zeros", "ones", "empty", "full",
     "tensor", "pad", "cumsum", "diff", "tril", "triu", "new_ones", "new_zeros", "new_full", "token_rows",
+    "packed_linear",
     "ones_like", "zeros_like", "full_like", "broadcast_to",
 ])  # fmt: skip
 _PRIVATE = frozenset([
