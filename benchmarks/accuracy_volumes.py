@@ -1,6 +1,7 @@
 """A 3-D U-Net with InstanceNorm learns grey and white matter from the ICBM 2009a brain template, at batch 1."""
 
 import functools
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -8,7 +9,7 @@ from accuracy_images import Prepare
 from torch import Tensor, nn
 from torch.nn import functional
 
-from comet_graph.runtime import tiles as tile_sizes
+from comet_graph.passes.analysis.costs import DEVICES
 
 STEPS, SIDE, TEST_VOLUMES = 100, 32, 24
 SCANNER_NOISE = 0.2  # of the scan's standard deviation
@@ -66,7 +67,7 @@ def cubes(count: int, seed: int, half: int) -> list[tuple[Tensor, Tensor]]:
 
 def unet(prepare: Prepare, seed: int) -> dict[str, float]:
     train, test = cubes(STEPS, seed, half=0), cubes(TEST_VOLUMES, 0, half=1)
-    with mock.patch.dict(tile_sizes._SLICING, cpu=(TILE_BYTES, tile_sizes._SLICING["cpu"][1])):
+    with mock.patch.dict(DEVICES, cpu=replace(DEVICES["cpu"], cache=TILE_BYTES, least_tile=TILE_BYTES, launch=0)):
         net = prepare(UNet(), train[0][0])
         optimizer = torch.optim.AdamW(net.parameters(), 1e-2)
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, STEPS, pct_start=0.1)

@@ -1,6 +1,7 @@
 """Small networks written twice: as an ONNX graph for comet-graph, and as plain PyTorch calls to check it against."""
 
 import random
+from dataclasses import replace
 
 import onnx
 import pytest
@@ -9,6 +10,8 @@ import torch.nn.functional as F
 from gradient_error import distance as distance
 
 import comet_graph
+from comet_graph.passes.analysis import costs
+from comet_graph.passes.schedule import candidates, fit_budget
 from comet_graph.runtime import tiles as tile_sizes
 
 
@@ -230,8 +233,18 @@ def gradients(net, x):
     return {name: p.grad for name, p in net.named_parameters() if p.grad is not None}
 
 
+def force_tiles(monkeypatch, count):
+    """The largest value gets `count` tiles, however small it is. As on any small network, nothing replays unasked."""
+    monkeypatch.setitem(tile_sizes._SLICING, "cpu", (1, count))
+    monkeypatch.setattr(tile_sizes, "_ACCELERATOR_SLICING", (1, count))
+    monkeypatch.setattr(tile_sizes, "_WEIGHT_MULTIPLE", 0)
+    for name, device in costs.DEVICES.items():
+        monkeypatch.setitem(costs.DEVICES, name, replace(device, least_tile=1, most_tiles=count, launch=0, host=0))
+    monkeypatch.setattr(candidates, "counts_to_price", lambda finest: [max(round(finest), 1)])
+    monkeypatch.setattr(fit_budget, "_NEGLIGIBLE", 2**24)
+
+
 @pytest.fixture
 def tiny_slices(monkeypatch):
     """Makes test-sized tensors run in several slices, of different sizes in different regions."""
-    monkeypatch.setitem(tile_sizes._SLICING, "cpu", (1, 5))
-    monkeypatch.setattr(tile_sizes, "_WEIGHT_MULTIPLE", 0)
+    force_tiles(monkeypatch, 5)

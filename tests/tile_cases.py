@@ -5,15 +5,9 @@ import random
 import torch
 import torch.nn.functional as F
 from region_cases import Twin
+from region_cases import force_tiles as force_tiles
 
-from comet_graph.runtime import tiles as tile_sizes
 from comet_graph.runtime import v1 as rt
-
-
-def force_tiles(monkeypatch, count):
-    """The largest value gets `count` tiles, however small it is."""
-    monkeypatch.setitem(tile_sizes._SLICING, "cpu", (1, count))
-    monkeypatch.setattr(tile_sizes, "_WEIGHT_MULTIPLE", 0)
 
 
 class Chain:

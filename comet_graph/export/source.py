@@ -43,8 +43,8 @@ _REGIONS_NOTE = """# Each region runs a tile at a time, as one autograd node.
 #   consumes  inputs that nothing reads afterwards, so the outputs may overwrite them
 #   private   outputs that only regions read, so backward may overwrite their gradients
 #   growth    its largest value's size over its first input's; 0 means that it is never cut
-#   share     its largest value's size over the network's largest, which sets its number of tiles
-#   fineness  makes its tiles this many times smaller"""
+#   tiles     how many it is cut into on `device`, each with `tile_elements` of its largest value
+#   share     its largest value's size over the network's largest, which with `fineness` sets its tiles elsewhere"""
 
 
 def generate(plan: Plan) -> str:
@@ -143,10 +143,14 @@ def _region(index: int, region: Region) -> list[str]:
     for field in ("inputs", "shared", "outputs", "consumes", "private"):
         if (names := getattr(region, field)) or field == "shared":
             lines += _wrapped(8, f"{field}=[", [ascii(name) for name in names], "],")
-    numbers = (
-        ["growth", "share"] + ["working_bytes"] * bool(region.working_bytes) + ["fineness"] * (region.fineness != 1)
-    )
-    lines.append("        " + " ".join(f"{field}={getattr(region, field)!r}," for field in numbers))
+    numbers = [
+        "growth",
+        "share",
+        *(["working_bytes"] * bool(region.working_bytes)),
+        *(["fineness"] * (region.fineness != 1)),
+    ]
+    for fields in (numbers, ["device", "tiles", "tile_elements"]):
+        lines.append("        " + " ".join(f"{field}={getattr(region, field)!r}," for field in fields))
     return [*lines, "        steps=[", *(line for step in region.steps for line in _step(step)), "        ],", "    ),"]
 
 

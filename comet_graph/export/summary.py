@@ -146,7 +146,8 @@ def _regions(plan: Plan) -> list[dict[str, Any]]:
     for unit in plan.units:
         if unit.region is not None:
             tiles = planned_tiles(plan, unit.region, plan.batch)
-            cuts = {"slices": -(-tiles.rows // tiles.rows_per_slice), "tiles": tiles.per_sample, "axis": tiles.axis}
+            axis = next((tiles.axes[name] for name in unit.region.outputs if name in tiles.axes), None)
+            cuts = {"slices": -(-tiles.rows // tiles.rows_per_slice), "tiles": tiles.per_sample, "axis": axis}
             rows.append({"name": unit.name, "kernels": [node.op_type for node in unit.nodes]} | cuts)
     return rows
 

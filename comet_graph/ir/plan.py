@@ -1,10 +1,10 @@
 """What the planning passes decide about a lowered graph. The reports and the generated code both read it."""
 
-import enum
 import functools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -36,12 +36,11 @@ class Choice:
     bits: float = 0.0  # estimated, per element, when compressed
 
 
-class Effort(enum.IntEnum):
-    """How much time a plan gives up for memory. Each level includes those before it."""
+class Point(NamedTuple):
+    """One way to run a step, as modelled."""
 
-    USUAL = 0
-    FINE_TILES = 1
-    REPLAY = 2  # layers run again, where that spares a code or a whole value
+    peak: int
+    seconds: float
 
 
 @dataclass
@@ -49,13 +48,15 @@ class Plan:
     model: ir.Model  # lowered
     settings: Settings
     batch: int  # that the estimates are for
-    effort: Effort = Effort.USUAL
     tile_batch: int | None = None  # the batch that regions are formed for; the passes choose it if it isn't given
     is_partial: bool = False  # a captured graph, which may be one of several in its module
     units: list[Unit] = field(default_factory=list)  # in forward order
     readers: dict[str, list[ir.Node]] = field(default_factory=dict)  # by value, the nodes whose backward reads it
     held_elsewhere: dict[str, str] = field(default_factory=dict)  # values that compression wouldn't free, and why
     choices: dict[str, Choice] = field(default_factory=dict)
+    curve: list[Point] = field(default_factory=list)  # the fastest plan at each peak, from the smallest up
+    seconds: float = 0.0  # of this plan's step, as modelled
+    alternatives: dict[str, Point] = field(default_factory=dict)  # "plain" and "checkpointing"
     largest_batch: int | None = None  # under a budget with no batch given
     largest_batch_without_offload: int | None = None
 

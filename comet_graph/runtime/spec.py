@@ -9,8 +9,10 @@ import torch
 
 from comet_graph.errors import CometError
 from comet_graph.runtime.kernels import KERNELS, Kernel
+from comet_graph.runtime.tiles import least_tile_bytes
 
 DERIVED = ("rederive", "recompute")
+_MOST_TILES = 128
 
 
 @dataclass(frozen=True)
@@ -95,10 +97,18 @@ class Region:
     growth: float = 1.0  # the largest value's size over the first input's, as planned; 0 turns slicing off
     share: float = 1.0  # the largest value's size over the network's largest
     working_bytes: int = 0  # under a Budget: what the region needs beside the values held before it
-    fineness: float = 1.0  # how many times smaller than usual its tiles are
+    fineness: float = 1.0  # with `share`, for a plan that states no tiles: how many times smaller than usual they are
+    device: str = ""  # the kind that the next two were chosen for
+    tiles: int = 1  # at the planned sizes
+    tile_elements: int = 0  # in one tile of its largest value
     tilings: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
     schedules: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     @functools.cached_property
     def arguments(self) -> tuple[str, ...]:
         return (*self.inputs, *self.shared)
+
+    def tile_count(self, elements: int, item_bytes: int) -> float:
+        """For a largest value of this size. A larger run keeps the tiles' size, and a smaller one their number."""
+        worthwhile = min(self.tiles, elements * item_bytes / least_tile_bytes(self.device))
+        return max(min(elements / max(self.tile_elements, 1), max(self.tiles, _MOST_TILES)), worthwhile)

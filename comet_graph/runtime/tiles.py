@@ -11,7 +11,8 @@ from torch import Tensor
 Span = tuple[int, int]  # a half-open range
 T = TypeVar("T")
 
-# Per device type: the fewest bytes that still run at full speed, and how many tiles the network's largest value gets.
+# Per device type: the fewest bytes that still run at full speed, and how many tiles the network's largest value gets
+# where no plan says.
 _SLICING = {"cpu": (4 * 2**20, 16)}
 _ACCELERATOR_SLICING = (32 * 2**20, 8)
 _WEIGHT_MULTIPLE = 4  # each tile reads the weights and adds to their gradient, so it must outweigh them
@@ -32,13 +33,6 @@ def least_tile_bytes(device: str) -> int:
     return _SLICING.get(device, _ACCELERATOR_SLICING)[0]
 
 
-def most_fineness(largest_bytes: int, device: str) -> float:
-    """How many times smaller than usual tiles are worth making. Beside a large value they soon stop counting."""
-    least_bytes, most_tiles = _SLICING.get(device, _ACCELERATOR_SLICING)
-    usual = largest_bytes / most_tiles
-    return round(max(usual, least_bytes) / max(usual / 2, least_bytes / 3), 1)
-
-
 def weight_traffic(weights: Iterable[tuple[int, bool]]) -> int:
     """What each tile spends on the costliest weight, in bytes. `weights` has sizes, and whether each trains."""
     return max((size if trains else size // _ONLY_READ for size, trains in weights), default=0)
@@ -49,16 +43,18 @@ def prevents_cutting(weight_bytes: int, value_bytes: int, device: str) -> bool:
     return least_tile_bytes(device) <= value_bytes < _WEIGHT_MULTIPLE * weight_bytes
 
 
-def tile_counts(
-    rows: int, value_bytes: float, share: float, weight_bytes: int, device: str, fineness: float = 1.0
-) -> tuple[int, int]:
-    """Rows per slice, and tiles per sample. The batch is cut first, in powers of two so that regions' slices nest.
+def unplanned_count(value_bytes: float, share: float, weight_bytes: int, device: str, fineness: float) -> float:
+    """Tiles for a region that was planned for another kind of device, or whose plan states none.
 
     `value_bytes` is the size of the region's largest value, and `share` its ratio to the network's largest.
     """
     least_bytes, most_tiles = _SLICING.get(device, _ACCELERATOR_SLICING)
     least_bytes = max(least_bytes, int(_WEIGHT_MULTIPLE * weight_bytes / fineness))
-    count = fineness * min(share * most_tiles, value_bytes / least_bytes)
+    return fineness * min(share * most_tiles, value_bytes / least_bytes)
+
+
+def cuts_for(rows: int, count: float) -> tuple[int, int]:
+    """Rows per slice, and tiles per sample. The batch is cut first, in powers of two so that regions' slices nest."""
     if count < _WORTH_CUTTING or not rows:
         return max(rows, 1), 1
     if count >= _WORTH_CUTTING * rows:

@@ -131,13 +131,18 @@ class Lifetimes:
                 self.read(name, "gradient", max(self.backward(readers[0]) - 1, self.backward(readers[-1]) + 1))
 
     @cached_property
-    def timeline(self) -> Timeline:
-        found = []
+    def allocations(self) -> dict[Hashable, Allocation]:
+        """By their keys in the graph."""
+        found = {}
         for key, sizer in self.graph.nodes(data="size"):
             if sizer is not None:
                 first = min(self.graph.predecessors(key))
-                found.append(Allocation(key[0], key[1], sizer, first, max(self.graph.successors(key), default=first)))
-        return Timeline(self.steps, found)
+                found[key] = Allocation(key[0], key[1], sizer, first, max(self.graph.successors(key), default=first))
+        return found
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        return Timeline(self.steps, list(self.allocations.values()))
 
 
 def cast_weight_bytes(node: ir.Node, plan: Plan) -> int:

@@ -7,6 +7,7 @@ Before: regions and readers. After: `plan.choices`.
 
 import difflib
 import fnmatch
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -29,7 +30,11 @@ _PINNED_BITS = 8.0
 
 
 def choose_actions(plan: Plan) -> None:
-    lossless = plan.settings.policy == "lossless"
+    finish(plan, first_choices(plan))
+
+
+def first_choices(plan: Plan) -> dict[str, Choice]:
+    """Which values are stored if no layer runs again. "compress" here only says that a value is worth a code."""
     _choose(plan, forced=set())
     # A pattern that finds only values that would be rederived or kept asks for codes of their own.
     compressed = [name for name, choice in plan.choices.items() if choice.edge.action == "compress"]
@@ -39,6 +44,24 @@ def choose_actions(plan: Plan) -> None:
             forced.update(_readable_matches(plan, pattern))
     if forced:
         _choose(plan, forced)
+    return plan.choices
+
+
+def finish(
+    plan: Plan, first: Mapping[str, Choice], replayed: Collection[str] = (), added: Collection[str] = ()
+) -> None:
+    """Makes `plan.choices`. The values in `replayed` lose their codes, and those in `added` get one."""
+    plan.choices = {**first, **dict.fromkeys(added, Choice(Edge("compress"), ""))}
+    for name in replayed:
+        mark_derived(plan, plan.values[name], "recompute")
+    for name, value in plan.values.items() if replayed else ():
+        if _is_derived(plan, value) and (node := value.producer()) is not None:
+            parents = (plan.choices.get(str(x.name)) for x in sliced_inputs(node))
+            runs_layer = not kernel_of(node).cheap or any(p and p.edge.action == "recompute" for p in parents)
+            plan.choices[name] = replace(plan.choices[name], edge=Edge("recompute" if runs_layer else "rederive"))
+    _choose_grids(plan)
+    _choose_bounds(plan)
+    lossless = plan.settings.policy == "lossless"
     for name, choice in plan.choices.items():
         bounds = [bound for pattern, bound in plan.settings.error_bounds.items() if _matches(name, pattern)]
         if choice.edge.action == "compress" and (lossless or bounds[-1:] == [0]):
@@ -71,8 +94,6 @@ def _choose(plan: Plan, forced: set[str]) -> None:
                 routes.compress(code)
             if value not in codes:
                 mark_derived(plan, value, "recompute" if routes.derive(value).layers else "rederive")
-    _choose_grids(plan)
-    _choose_bounds(plan)
 
 
 def mark_derived(plan: Plan, value: ir.Value, action: str) -> None:
@@ -134,6 +155,12 @@ def _choose_bounds(plan: Plan) -> None:
     for name, choice in plan.choices.items():
         edge = replace(choice.edge, bound=_START[name in smooth])
         plan.choices[name] = Choice(edge, choice.reason, bits[name in smooth])
+
+
+def has_own_bound(plan: Plan, name: str) -> bool:
+    """Whether the user singled this value out."""
+    patterns = [pattern for pattern in plan.settings.error_bounds if _matches(name, pattern)]
+    return bool(patterns) and patterns[-1] != "*"
 
 
 def _matches(name: str, pattern: str) -> bool:

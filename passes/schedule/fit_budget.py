@@ -1,103 +1,138 @@
-"""Picks the fastest mix of keep, compress, recompute and offload whose peak fits the memory budget.
+"""Picks the plan's point on the curve of time against peak, and with it each value's action and each region's tiles.
 
-Every way to save memory is a move with a price in seconds per byte. Starting from keeping everything, moves are
-taken cheapest first, and among equals earliest first, because an early value is held longest. If all
-but offloading fall short, the plan's effort rises first: finer tiles, then replayed layers.
+- With no budget: the fastest plan with half of checkpointing's peak, made smaller while that is nearly free.
+- With a budget in bytes: the fastest that fits. It offloads only if nothing else does.
+- With "min": the smallest that is worth its time.
 
-Before: actions chosen with no budget in mind. After: the plan fits, or the budget is refused.
+Before: regions, readers and actions. After: the plan is complete and fits, or the budget is refused.
 """
 
 import bisect
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-
-import onnx_ir as ir
+from collections.abc import Callable, Iterable, Sequence
 
 from comet_graph.errors import CometError
 from comet_graph.ir import annotations
-from comet_graph.ir.plan import Choice, Effort, Plan, elements, is_kernel, kernel_of, size
+from comet_graph.ir.plan import Plan
+from comet_graph.passes.analysis.checkpointing import alternatives
 from comet_graph.passes.analysis.planned_memory import planned_lifetimes
 from comet_graph.passes.analysis.timeline import Timeline
 from comet_graph.passes.analysis.totals import largest
-from comet_graph.passes.schedule.choose_actions import choose_actions, is_available, mark_derived
-from comet_graph.passes.schedule.choose_tiles import choose_tiles
-from comet_graph.passes.schedule.find_readers import find_readers
-from comet_graph.passes.schedule.form_regions import form_regions, sliced_inputs
-from comet_graph.runtime.kernels.weighted import Weighted
+from comet_graph.passes.schedule.candidates import Candidate, Option, candidates, offloading
+from comet_graph.runtime.tiles import least_tile_bytes
+from comet_graph.settings import SMALLEST
 from comet_graph.sizes import format_size
 
 RESERVE = 0.05  # of the budget, for fragmentation and for estimates that fall short
 
-
-@dataclass(frozen=True)
-class _Speeds:
-    """Rough rates per second. Only their ratios matter."""
-
-    flops: float
-    codec_bytes: float  # encoding and decoding together
-    offload_bytes: float  # out and back together
-
-
-_SPEEDS = {"cpu": _Speeds(1e11, 3e9, 1e9), "cuda": _Speeds(2e13, 2e11, 1e10)}
-
-
-@dataclass(frozen=True)
-class _Move:
-    action: str  # "compress", "recompute" or "offload"
-    name: str
+# The percent of time that one percent of the peak is worth.
+_NEARLY_FREE = 0.06
+_ABOVE_GOAL = 1.0
+_FOR_SMALLEST = 0.8
+_PAST_REMEDY = 3  # beyond checkpointing's time, each percent counts as this many more
+_GOAL = 0.47  # of checkpointing's peak: half, less a margin for the model's error
+_NEGLIGIBLE = 4  # in tiles that run at full speed: a peak that isn't worth any time
 
 
 def fit_budget(plan: Plan) -> None:
-    budget = plan.settings.memory_budget
-    if not isinstance(budget, int):
-        return
+    found, budget = candidates(plan), plan.settings.memory_budget
+    chosen = _within(plan, found, budget) if isinstance(budget, int) else None
+    options = [option for candidate in found for option in candidate.options(plan.batch)]
+    plan.alternatives = dict(zip(("plain", "checkpointing"), alternatives(plan), strict=True))
+    chosen = chosen or (_smallest(plan, options) if budget == SMALLEST else _default(plan, options))
+    plan.curve, plan.seconds = [option.point for option in _frontier([*options, chosen])], chosen.point.seconds
+    chosen.candidate.apply(chosen.picks)
+    if isinstance(budget, int):
+        _note_working_sets(plan, planned_lifetimes(plan).timeline)
+    elif budget == SMALLEST:
+        for region in plan.regions:
+            region.fineness = 2.0
+
+
+def _frontier(options: Iterable[Option]) -> list[Option]:
+    found: list[Option] = []
+    for option in sorted(options, key=lambda option: option.point):
+        if not found or option.point.seconds < found[-1].point.seconds:
+            found.append(option)
+    return found
+
+
+def _default(plan: Plan, options: Sequence[Option]) -> Option:
+    """Only the policies that follow the gradient's error, or have none, replay unasked."""
+    may_replay = plan.settings.policy in ("noise", "lossless")
+    negligible = _NEGLIGIBLE * least_tile_bytes(plan.settings.device)
+    remedy = plan.alternatives["checkpointing"]
+    goal = max(_GOAL * remedy.peak, negligible)
+
+    def price(option: Option) -> float:
+        peak, seconds = option.point
+        seconds *= max(seconds / max(remedy.seconds, 1e-9), 1) ** _PAST_REMEDY
+        return float(seconds * (peak + negligible) ** _NEARLY_FREE * max(peak / goal, 1) ** _ABOVE_GOAL)
+
+    # On a small network a replay can be quicker than a code's launches, but it adds noise and saves little.
+    plain = min((o for o in options if not (o.candidate.keeps or o.candidate.replays)), key=price)
+    if not may_replay or plain.point.peak <= negligible:
+        return plain
+    return min((o for o in options if not o.candidate.keeps and o.point.peak <= max(plain.point.peak, goal)), key=price)
+
+
+def _smallest(plan: Plan, options: Sequence[Option]) -> Option:
+    most = _default(plan, options).point.peak
+    return min(
+        (option for option in options if option.point.peak <= most),
+        key=lambda option: option.point.seconds * option.point.peak**_FOR_SMALLEST,
+    )
+
+
+def _within(plan: Plan, found: Sequence[Candidate], budget: int) -> Option:
     room = budget * (1 - RESERVE)
     is_open = plan.settings.batch is None and annotations.fixed_batch(plan.model) is None
-    options: list[_Options] = []
-    for effort in Effort:
-        options.append(_Options(plan, effort))
-        if not is_open and options[-1].resident.peak(plan.batch) <= room:
-            break
+    # Where nothing needs a code, none is worth its error.
+    exact = [each for each in found if all(choice.edge.action != "compress" for choice in each.choices.values())]
+    if not is_open and (fitting := _fastest(exact, plan.batch, room) or _fastest(found, plan.batch, room)):
+        return fitting
+    # For each way to form regions: with no replay, and at its smallest.
+    ends = [each for each in found if not (each.keeps or each.replays)]
+    ends += [
+        min((each for each in found if each.layout is end.layout), key=lambda c: c.floor(plan.batch)) for end in ends
+    ]
+    ends = list(dict.fromkeys(ends))
+    spilling = [offloading(each) for each in ends]
 
     def resident_peak(batch: int) -> int:
-        return min(each.resident.peak(batch) for each in options)
+        return min(each.floor(batch) for each in ends)
 
     def least_peak(batch: int) -> int:
-        return min(resident_peak(batch), *(each.smallest.peak(batch) for each in options))
+        return min(resident_peak(batch), *(each.floor(batch) for each in spilling))
 
     if is_open:
         plan.largest_batch = _largest_batch(least_peak, room)
         plan.largest_batch_without_offload = _largest_batch(resident_peak, room)
         plan.batch = max(plan.largest_batch, 1)
     if least_peak(plan.batch) > room:
-        raise CometError(_refusal(plan.batch, budget, least_peak, options[-1].resident.peak(plan.batch)))
-    offloads = resident_peak(plan.batch) > room
-    chosen = next(each for each in options if (each.smallest if offloads else each.resident).peak(plan.batch) <= room)
-    most = len(chosen.moves) if offloads else chosen.resident_moves
-    count = bisect.bisect_left(range(most), True, key=lambda count: chosen.taking(count).peak(plan.batch) <= room)
-    _note_working_sets(plan, chosen.taking(count))
+        raise CometError(_refusal(plan.batch, budget, least_peak, resident_peak(plan.batch)))
+    enough = (
+        _least_offloaded(resident, plan.batch, room)
+        for resident, spilled in zip(ends, spilling, strict=True)
+        if spilled.floor(plan.batch) <= room
+    )
+    chosen = _fastest(found, plan.batch, room) or _fastest(enough, plan.batch, room)
+    assert chosen is not None
+    return chosen
 
 
-class _Options:
-    """The moves that one level of effort allows."""
+def _fastest(found: Iterable[Candidate], batch: int, room: float) -> Option | None:
+    """Among those within a few percent of each other, the one that changes least."""
+    fitting = [option for each in found if each.floor(batch) <= room for option in each.options(batch, room)]
+    quick = [o for o in fitting if o.point.seconds <= 1.03 * min(each.point.seconds for each in fitting)]
+    return max(quick, key=lambda option: option.candidate.timeline.held(batch), default=None)
 
-    def __init__(self, plan: Plan, effort: Effort) -> None:
-        if effort != plan.effort:
-            plan.effort = effort
-            for step in (choose_tiles, form_regions, find_readers, choose_actions):
-                step(plan)
-        self.plan, self.effort = plan, effort
-        self.units, self.readers, self.choices = plan.units, plan.readers, plan.choices
-        self.moves = _moves(plan)
-        self.resident_moves = sum(move.action != "offload" for move in self.moves)
-        self.resident, self.smallest = self.taking(self.resident_moves), self.taking(len(self.moves))
 
-    def taking(self, count: int) -> Timeline:
-        plan = self.plan
-        plan.effort, plan.units, plan.readers = self.effort, self.units, self.readers
-        _apply(plan, self.choices, self.moves[:count])
-        return planned_lifetimes(plan).timeline
+def _least_offloaded(resident: Candidate, batch: int, room: float) -> Candidate:
+    counts = range(len(resident.choices))
+    return offloading(
+        resident, bisect.bisect_left(counts, True, key=lambda n: offloading(resident, n).floor(batch) <= room)
+    )
 
 
 def _largest_batch(peak: Callable[[int], int], room: float) -> int:
@@ -113,70 +148,6 @@ def _refusal(batch: int, budget: int, peak: Callable[[int], int], resident: int)
         f"The smallest that can is {least}MiB, and a budget of 'min' reaches about {format_size(resident)} without "
         f"offloading. Raise the budget{other}."
     )
-
-
-def _moves(plan: Plan) -> list[_Move]:
-    speeds = _SPEEDS.get(plan.settings.device, _SPEEDS["cuda"])
-    order = {name: index for index, name in enumerate(plan.values)}
-    stored = sorted(
-        (n for n, c in plan.choices.items() if c.edge.action in ("keep", "compress")), key=order.__getitem__
-    )
-    priced: list[tuple[float, _Move]] = []
-    gone: set[str] = set()
-    for name in stored:
-        edge = plan.choices[name].edge
-        rival = 1 / (speeds.codec_bytes if edge.action == "compress" else speeds.offload_bytes)
-        price = (
-            _recompute_flops(plan, plan.values[name], gone) / speeds.flops / max(size(plan.values[name], plan.batch), 1)
-        )
-        if price < rival and not edge.pinned:
-            gone.add(name)
-            priced.append((price, _Move("recompute", name)))
-        elif edge.action == "compress":
-            priced.append((rival, _Move("compress", name)))
-    cheapest_first = [move for _, move in sorted(priced, key=lambda pair: pair[0])]
-    return cheapest_first + [_Move("offload", name) for name in stored if name not in gone]
-
-
-def _recompute_flops(plan: Plan, value: ir.Value, gone: set[str]) -> float:
-    """Infinite unless one layer and a few cheap kernels lead to the value from others that are kept exactly."""
-    flops, layers, pending = 0.0, 0, [value]
-    for _ in range(8):
-        node = pending.pop().producer()
-        if node is None or not is_kernel(node):
-            return math.inf
-        kernel, count = kernel_of(node), elements(node.outputs[0], plan.batch)
-        if isinstance(kernel, Weighted) and (weight := node.inputs[1]) is not None:
-            channels = (annotations.shape_at(node.outputs[0], 1) or (1, 1))[-1 if node.op_type == "linear" else 1]
-            flops += 2 * count * elements(weight, 1) / max(channels, 1)
-            layers += 1
-        elif not kernel.cheap:
-            return math.inf
-        flops += 40 * count  # a pass through memory
-        for parent in sliced_inputs(node):
-            action = plan.choices[str(parent.name)].edge.action if parent.name in plan.choices else "keep"
-            if action == "compress" or parent.name in gone or layers > 1:
-                return math.inf
-            if action != "keep" or not is_available(plan, parent):
-                pending.append(parent)
-        if not pending:
-            return flops
-    return math.inf
-
-
-def _apply(plan: Plan, unbudgeted: dict[str, Choice], moves: list[_Move]) -> None:
-    plan.choices = dict(unbudgeted)
-    for name, choice in unbudgeted.items():
-        if choice.edge.action == "compress" and not choice.edge.pinned:
-            plan.choices[name] = Choice(replace(choice.edge, action="keep"), "the budget has room for it")
-    for move in moves:
-        if move.action == "compress":
-            plan.choices[move.name] = unbudgeted[move.name]
-        elif move.action == "recompute":
-            mark_derived(plan, plan.values[move.name], "recompute")
-        else:
-            choice = plan.choices[move.name]
-            plan.choices[move.name] = replace(choice, edge=replace(choice.edge, offload=True))
 
 
 def _note_working_sets(plan: Plan, planned: Timeline) -> None:

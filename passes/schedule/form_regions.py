@@ -1,7 +1,7 @@
 """Groups kernels into regions, and orders regions and generic nodes into the forward pass.
 
 Inside a region a value exists one tile at a time; between regions it exists whole. So regions are as long as they can
-be, and end only where a kernel needs all of a value, or where the values have become small.
+be, and end only where a kernel needs all of a value, at a residual block's end, or where values have become small.
 
 Before: a lowered graph. A node's `meta["after"]` may list nodes that must run in an earlier unit. After: `plan.units`.
 """
@@ -15,7 +15,9 @@ import onnx_ir as ir
 
 from comet_graph.ir import annotations
 from comet_graph.ir.plan import Plan, Unit, is_kernel, kernel_of, present, step_of
-from comet_graph.passes.schedule.choose_tiles import TileSizes, remade_norms
+from comet_graph.passes.analysis.blocks import residual_blocks
+from comet_graph.passes.schedule.choose_tiles import TileSizes
+from comet_graph.runtime.kernels.norms import LiveNorm
 from comet_graph.runtime.kernels.weighted import Weighted
 from comet_graph.runtime.spec import Region
 from comet_graph.runtime.tiles import prevents_cutting
@@ -35,12 +37,13 @@ class _Place:
     entry: int = 0  # the same among the values that entered whole
     layers: int = 0  # convolutions and linear layers on the way here, within the level
     ends_region: bool = False
+    is_whole: bool = False  # it follows a kernel that can't be cut
     axes: frozenset[int] | None = None  # where samples are cut: along which its output can arrive
 
 
-def form_regions(plan: Plan) -> None:
+def form_regions(plan: Plan, remade: frozenset[ir.Node] = frozenset()) -> None:
+    """`remade` has the norms that share a region with the layer before them."""
     nodes, tiles = list(plan.model.graph), TileSizes(plan)
-    remade = remade_norms(plan, tiles)
     groups = _grouped(nodes, tiles, remade)
     # The peak follows the values that exist whole, so tiles are measured against those.
     largest_whole = max(map(tiles.size, _whole_values(groups)), default=0)
@@ -51,7 +54,7 @@ def form_regions(plan: Plan) -> None:
     _describe_regions(plan, tiles)
 
 
-def _grouped(nodes: list[ir.Node], tiles: TileSizes, remade: set[ir.Node]) -> list[list[ir.Node]]:
+def _grouped(nodes: list[ir.Node], tiles: TileSizes, remade: frozenset[ir.Node]) -> list[list[ir.Node]]:
     while True:
         groups = _groups(nodes, _Placer(nodes, tiles, remade).places)
         if not (stacked := _stacked_norms(groups, remade) if remade else set()):
@@ -99,11 +102,23 @@ def _is_seen_whole(value: ir.Value, node: ir.Node) -> bool:
     return not is_kernel(node) or list(node.inputs).count(value) > sliced_inputs(node).count(value)
 
 
+def _is_live_norm(node: ir.Node) -> bool:
+    return is_kernel(node) and isinstance(kernel_of(node), LiveNorm)
+
+
+def _reads_off(node: ir.Node) -> bool:
+    return node.op_type == "linear" or kernel_of(node).plain_keeps == "view"
+
+
 class _Placer:
-    def __init__(self, nodes: list[ir.Node], tiles: TileSizes, remade: set[ir.Node]) -> None:
+    def __init__(self, nodes: list[ir.Node], tiles: TileSizes, remade: frozenset[ir.Node]) -> None:
         self.tiles = tiles
         self.remade = remade
         self.places: dict[ir.Node, _Place] = {}
+        # A block that no norm splits can be one region, which backward then replays only once.
+        blocks = [b for b in residual_blocks(tiles.plan) if not any(map(_is_live_norm, b.branch))]
+        self.in_blocks = {node for block in blocks for node in block.branch}
+        self.block_ends = {block.end for block in blocks if not block.mixes_tokens}
         for node in nodes:
             self.places[node] = self._earliest_place(node)
         anchors = {earlier for node in nodes for earlier in node.meta.get("after", ())}
@@ -119,6 +134,8 @@ class _Placer:
         if _is_seen_whole(value, node) or kernel_of(node).indivisible:
             return False
         if kernel_of(node).needs_whole_batch and node not in self.remade:
+            return False
+        if self.places[producer].is_whole and not _reads_off(node):
             return False
         if self._outweighs_region(node, value, self.places[producer].largest):
             return False
@@ -144,15 +161,21 @@ class _Placer:
             long_enough = place.layers >= _MOST_LAYERS * (1 if own <= entry else 3)
             is_remade = not self.remade.isdisjoint(node.outputs[0].consumers())
             place.ends_region = (2 * own <= largest or long_enough) and not is_remade
+            place.ends_region &= node not in self.in_blocks
+        elif node in self.block_ends:
+            place.ends_region = place.layers > 0
         elif node.op_type == "max_pool" and (not place.layers or self._follows_remade(node)):
             place.ends_region = True  # frees the region's large input before the next layers add their outputs
-        place.ends_region |= kernel.indivisible or self._has_huge_gradient(node)
-        if self.tiles.cuts_samples(largest, node.outputs[0]):
+        # Attention with dropout can only be replayed whole, so it takes the layer that reads it along.
+        place.is_whole = kernel.indivisible or any(parent.is_whole for parent in inside.values())
+        place.ends_region |= (place.is_whole and bool(kernel.weights)) or self._has_huge_gradient(node)
+        if not place.is_whole and self.tiles.cuts_samples(largest, node.outputs[0]):
             place.axes = self.tiles.output_axes(node)
             for x, parent in inside.items():
                 if parent.axes is not None:
                     place.axes = place.axes & self.tiles.output_axes(node, x, parent.axes) or place.axes
             place.ends_region |= not place.axes and len(annotations.sizes(node.outputs[0]) or ()) > 2 and own == largest
+            place.ends_region |= node.op_type == "attention"  # so it gets tiles of its own
             place.axes = place.axes or None
         return place
 
@@ -188,7 +211,7 @@ class _Placer:
             self.places[node].level = first
 
 
-def _stacked_norms(groups: list[list[ir.Node]], remade: set[ir.Node]) -> set[ir.Node]:
+def _stacked_norms(groups: list[list[ir.Node]], remade: frozenset[ir.Node]) -> set[ir.Node]:
     """Remade norms that follow another in their region, whose sums one sweep couldn't find."""
     found = set()
     for group in groups:
@@ -206,9 +229,7 @@ def _groups(nodes: list[ir.Node], places: dict[ir.Node, _Place]) -> list[list[ir
     joined = nx.utils.UnionFind(nodes)
     touching: dict[tuple[ir.Value, int], ir.Node] = {}
     for node in filter(is_kernel, nodes):
-        if kernel_of(node).indivisible:
-            continue
-        for value in (*sliced_inputs(node), node.outputs[0]):
+        for value in (*(() if kernel_of(node).indivisible else sliced_inputs(node)), node.outputs[0]):
             joined.union(node, touching.setdefault((value, places[node].level), node))
     groups = defaultdict(list)
     for node in nodes:
@@ -250,7 +271,6 @@ def _describe_regions(plan: Plan, tiles: TileSizes) -> None:
             private=_names(filter(_is_private, outputs)),
             growth=0.0 if not first or sliced.keys() & whole.keys() else _rounded(largest / first),
             share=_rounded(largest / max(tiles.largest, 1)),
-            fineness=tiles.fineness,
         )
 
 

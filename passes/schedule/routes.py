@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from comet_graph.ir.plan import Effort, Plan, elements, is_kernel, kernel_of
+from comet_graph.ir.plan import Plan, elements, is_kernel, kernel_of, size
 from comet_graph.passes.schedule.form_regions import sliced_inputs
 from comet_graph.runtime.kernels.weighted import Weighted
 
@@ -27,7 +27,6 @@ class Routes:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.whole = {plan.values[name] for region in plan.regions for name in region.outputs}
         self.known: dict[ir.Value, Route] = {}
 
     def keep(self, value: ir.Value) -> None:
@@ -52,12 +51,9 @@ class Routes:
         """The new codes that give backward this value most cheaply: none, its own, or those of its sources."""
         route, count = self._route(value), self._count(value)
         if feeds_norm:  # a code on the norm's own grid is by far the quickest to read
-            replays = route is not None and route.layers and self.plan.effort >= Effort.REPLAY
-            return [] if replays and route and (not route.codes or value not in self.whole) else [value]
+            return [value]
         if route is not None:
-            most = _MOST_REPLAYED_WORK if route.layers else _MOST_WORK
-            is_reread = route.layers and any(_reads_whole(node, value) for node in value.consumers())
-            return [] if route.work <= most * count and not is_reread else [value]
+            return [] if route.work <= (_MOST_REPLAYED_WORK if route.layers else _MOST_WORK) * count else [value]
         return self._cheapest_codes(value, _DEEPEST_SEARCH)
 
     def _cheapest_codes(self, value: ir.Value, depth: int) -> list[ir.Value]:
@@ -69,13 +65,12 @@ class Routes:
         if not (node.op_type == "concat" or (len(sliced_inputs(node)) == 1 and kernel_of(node).cheap)):
             return [value]
         codes = list(dict.fromkeys(code for x in sliced_inputs(node) for code in self._cheapest_codes(x, depth - 1)))
-        # Several views of one value can share its code.
-        is_shared_view = kernel_of(node).plain_keeps == "view" and len(sliced_inputs(node)[0].uses()) > 1
-        return (
-            codes
-            if sum(map(self._count, codes)) <= (1 if is_shared_view else _SAVING) * self._count(value)
-            else [value]
-        )
+        # Several views of one value can share its code, and a narrower type has fewer bytes to read or to keep.
+        source = sliced_inputs(node)[0]
+        is_shared_view = kernel_of(node).plain_keeps == "view" and len(source.uses()) > 1
+        is_widened = node.op_type == "cast" and size(source, self.plan.batch) < size(value, self.plan.batch)
+        most = (1 if is_shared_view or is_widened else _SAVING) * self._count(value)
+        return codes if sum(map(self._count, codes)) <= most else [value]
 
     def _route(self, value: ir.Value) -> Route | None:
         node = value.producer()
@@ -95,9 +90,7 @@ class Routes:
         if not isinstance(kernel_of(node), Weighted) or source.layers:
             return False
         growth = self._count(node.outputs[0]) / max(self._count(sliced_inputs(node)[0]), 1)
-        if self.plan.effort < Effort.REPLAY:
-            return node.op_type == "conv_transpose" and growth >= 2  # each output takes only a few products
-        return growth >= (1 if node.op_type == "linear" else 2)
+        return node.op_type == "conv_transpose" and growth >= 2  # each output takes only a few products
 
     def _joined(self, node: ir.Node, parents: list[Route]) -> Route:
         kernel = kernel_of(node)
@@ -108,8 +101,3 @@ class Routes:
 
     def _count(self, value: ir.Value) -> int:
         return elements(value, self.plan.batch)
-
-
-def _reads_whole(node: ir.Node, value: ir.Value) -> bool:
-    """Every tile of queries would replay all the keys and values."""
-    return is_kernel(node) and "attention" in node.op_type and value in node.inputs[1:3]

@@ -6,20 +6,19 @@ import onnx
 import pytest
 import torch
 from lowering_helpers import lowered, names, parse, run, run_onnxruntime
+from region_cases import force_tiles
 
 import comet_graph
 from comet_graph import api
 from comet_graph.ir import annotations
 from comet_graph.ir.queries import attributes_of, sizes
-from comet_graph.runtime import tiles as tile_sizes
 
 END = 2**63 - 1
 
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setitem(tile_sizes._SLICING, "cpu", (1, 9))
-    monkeypatch.setattr(tile_sizes, "_WEIGHT_MULTIPLE", 0)
+    force_tiles(monkeypatch, 9)
 
 
 def graph(inputs, body, opset=18, weights=None, **constants):

@@ -66,7 +66,7 @@ def test_a_heavy_classifier_leaves_the_convolutions_before_it_in_slices(tmp_path
     net = twin.rewrite(tmp_path, batch=32)
     plan = make_plan(api.source_graph(net), api.settings_of(net))
     (region,) = (unit.region for unit in plan.units if any(node.op_type == "conv" for node in unit.nodes))
-    assert planned_tiles(plan, region, 32).count >= 4
+    assert planned_tiles(plan, region, 32).count > 1
 
 
 def test_error_bound_patterns(tmp_path):

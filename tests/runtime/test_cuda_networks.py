@@ -8,14 +8,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cuda_places import device  # noqa: F401
-from region_cases import distance, random_network, resnet, squeeze_excite, vgg
+from region_cases import distance, force_tiles, random_network, resnet, squeeze_excite, vgg
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import comet_graph
 from comet_graph.codec import reference
-from comet_graph.runtime import tiles as tile_sizes
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*folded")
 
@@ -27,9 +26,7 @@ TWINS = {
 
 @pytest.fixture(autouse=True)
 def several_slices(monkeypatch):
-    monkeypatch.setitem(tile_sizes._SLICING, "cpu", (1, 3))
-    monkeypatch.setattr(tile_sizes, "_ACCELERATOR_SLICING", (1, 3))
-    monkeypatch.setattr(tile_sizes, "_WEIGHT_MULTIPLE", 0)
+    force_tiles(monkeypatch, 3)
 
 
 class HostWatch(TorchDispatchMode):

@@ -5,10 +5,9 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from region_cases import Twin, distance, gradients, random_network, resnet
+from region_cases import Twin, distance, force_tiles, gradients, random_network, resnet
 
 from comet_graph import codec
-from comet_graph.runtime import tiles as tile_sizes
 from comet_graph.runtime.network import manager_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*folded")
@@ -24,8 +23,7 @@ def settled(net):
 
 @pytest.fixture(params=TILES)
 def tiles(request, monkeypatch):
-    monkeypatch.setitem(tile_sizes._SLICING, "cpu", (1, TILES[request.param]))
-    monkeypatch.setattr(tile_sizes, "_WEIGHT_MULTIPLE", 0)
+    force_tiles(monkeypatch, TILES[request.param])
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from region_cases import force_tiles
 from torch import nn
 
 import comet_graph
-from comet_graph.runtime import tiles as tile_sizes
 from comet_graph.runtime.bounds.changed_reader import NoisyReader
 from comet_graph.runtime.network import manager_of
 from comet_graph.runtime.storage.sources import Coded
@@ -136,8 +136,7 @@ def test_the_share_holds_for_small_channels_beside_a_huge_one(tmp_path, monkeypa
         output = net(torch.randn(shape))
         (output * torch.randn_like(output)).mean().backward()
 
-    monkeypatch.setitem(tile_sizes._SLICING, "cpu", (1, 4))
-    monkeypatch.setattr(tile_sizes, "_WEIGHT_MULTIPLE", 0)
+    force_tiles(monkeypatch, 4)
     torch.manual_seed(0)
     net, _ = pair(tmp_path, Outliers(), torch.randn(shape))
     with comet_graph.exact(plain := copy.deepcopy(net)):  # its weights lie as the file has them

@@ -4,6 +4,7 @@ Inside a sample, values stream: each step makes only the stretch that its reader
 next tile needs again are carried over. Nothing is computed twice, and backward takes the same tiles in reverse.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -16,7 +17,7 @@ from comet_graph.errors import CometError
 from comet_graph.runtime.geometry import StepGeometry, choose_axes
 from comet_graph.runtime.kernels.base import Shape
 from comet_graph.runtime.spec import Region
-from comet_graph.runtime.tiles import WHOLE, Part, Span, split, tensor_bytes, tile_counts, weight_traffic
+from comet_graph.runtime.tiles import WHOLE, Part, Span, cuts_for, split, tensor_bytes, unplanned_count, weight_traffic
 
 _MOST_CACHED = 32  # sets of shapes per region
 _BEYOND = 2**62
@@ -67,24 +68,28 @@ class Tiling:
         self.divisible = bool(region.growth) and not self.ragged and not any(k.indivisible for k in kernels)
         self.one_sample = any(kernel.one_sample for kernel in kernels)
         self.axes: dict[str, int] = {}
+        self._possible_axes: dict[str, int] = {}
         self.scripts: dict[Any, Any] = {}  # a cache, by schedule
         self.rows_per_slice, self.tiles_per_sample = max(self.rows, 1), 1
 
-    def choose(self, strides: Mapping[str, Sequence[int]], item_bytes: int, weight_bytes: int, device: str) -> None:
-        """Decides how finely to cut, and along which axes."""
+    @functools.cached_property
+    def largest(self) -> int:
+        """The elements of the largest value that is worked on."""
+        tables = {name for step in self.region.steps for name in step.tables}
+        return max((math.prod(self.shapes[name]) for name in self.sliced if name not in tables), default=0)
+
+    def cut(self, count: float, strides: Mapping[str, Sequence[int]]) -> None:
+        """Into about `count` tiles, along the axes that allow it."""
         if not self.divisible:
             return
-        region, sizes = self.region, {name: math.prod(self.shapes[name]) for name in self.sliced}
-        tables = {name for step in region.steps for name in step.tables}
-        largest = max((size for name, size in sizes.items() if name not in tables), default=0)
-        counts = tile_counts(self.rows, largest * item_bytes, region.share, weight_bytes, device, region.fineness)
-        self.rows_per_slice = 1 if self.one_sample else counts[0]
-        if counts[1] > 1:
-            axes = choose_axes(self.steps, self.shapes, strides)
+        rows_per_slice, per_sample = cuts_for(self.rows, count)
+        self.rows_per_slice, self.axes, self.tiles_per_sample = 1 if self.one_sample else rows_per_slice, {}, 1
+        if per_sample > 1:
+            axes = self._possible_axes = self._possible_axes or choose_axes(self.steps, self.shapes, strides)
             made = [name for name in axes if name not in strides]
-            if any(2 * sizes[name] * counts[1] > 3 * largest for name in made):
+            if any(2 * math.prod(self.shapes[name]) * per_sample > 3 * self.largest for name in made):
                 self.axes = axes
-                self.tiles_per_sample = min(counts[1], max(self.shapes[name][axes[name]] for name in made))
+                self.tiles_per_sample = min(per_sample, max(self.shapes[name][axes[name]] for name in made))
 
     def lay_out(self) -> None:
         spans = self._stream() if self.axes else [dict.fromkeys(self.sliced, (0, 0))]
@@ -163,9 +168,12 @@ def tiling_for(region: Region, tensors: Sequence[Tensor]) -> Tiling:
     tiling = Tiling(region, {name: tuple(x.shape) for name, x in zip(region.arguments, tensors, strict=True)})
     sliced, shared = tensors[: len(region.inputs)], tensors[len(region.inputs) :]
     item_bytes = max((x.element_size() for x in sliced if x.is_floating_point()), default=4)
-    strides = {name: x.stride() for name, x in zip(region.inputs, sliced, strict=True)}
-    weight_bytes = weight_traffic((tensor_bytes(x), x.requires_grad) for x in shared)
-    tiling.choose(strides, item_bytes, weight_bytes, first.device.type)
+    if (device := first.device.type) == region.device:
+        count = region.tile_count(tiling.largest, item_bytes)
+    else:
+        weight_bytes = weight_traffic((tensor_bytes(x), x.requires_grad) for x in shared)
+        count = unplanned_count(tiling.largest * item_bytes, region.share, weight_bytes, device, region.fineness)
+    tiling.cut(count, {name: x.stride() for name, x in zip(region.inputs, sliced, strict=True)})
     tiling.lay_out()
     if len(region.tilings) >= _MOST_CACHED:
         del region.tilings[next(iter(region.tilings))]
