@@ -1,6 +1,6 @@
 """Error-bounded compression of tensors, and exact packing of masks and pooling offsets.
 
-docs/codec.md describes the rounding and the byte format.
+docs/codec-format.md describes the rounding and the byte format.
 """
 
 from comet_graph.codec.exact import apply_mask, pack_mask, pack_offsets, unpack_mask, unpack_offsets

@@ -47,7 +47,7 @@ class Backend(Protocol):
 
     def unpack_mask(self, words: Tensor, start: int, out: Tensor) -> None: ...
 
-    def apply_mask(self, words: Tensor, start: int, grad: Tensor, scale: float, out: Tensor) -> None:
+    def apply_mask(self, words: Tensor, start: int, grad: Tensor, scale: float, leak: float, out: Tensor) -> None:
         """`grad` and `out` have one floating-point type and the mask's memory order, and may be one tensor."""
 
     def pack_offsets(self, indices: Tensor, tables: WindowTables, inner: int, words: Tensor) -> None:
@@ -103,7 +103,9 @@ class Backend(Protocol):
         sums: Tensor | None,
     ) -> Tensor: ...
 
-    def norm_correction(self, sums: Tensor, table: Tensor, share: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def norm_correction(
+        self, sums: Tensor, table: Tensor, share: float, dtype: torch.dtype, group: int
+    ) -> tuple[Tensor, Tensor]:
         """`share` is each value's in its channel's statistics."""
 
     def norm_gradient(self, packed: Packed, table: Tensor, grad: Tensor, out: Tensor) -> None: ...

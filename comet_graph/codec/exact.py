@@ -38,30 +38,38 @@ def unpack_mask(bits: PackedBits, rows: Rows = None) -> Tensor:
 
 
 def apply_mask(
-    bits: PackedBits, grad: Tensor, rows: Rows = None, *, scale: float = 1.0, out: Tensor | None = None
+    bits: PackedBits,
+    grad: Tensor,
+    rows: Rows = None,
+    *,
+    scale: float = 1.0,
+    leak: float = 0.0,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """grad * scale where the mask is set, and 0 elsewhere. `grad` covers just `rows`, and `out` may be `grad`."""
+    """grad * scale where the mask is set, and elsewhere grad * leak, or exactly 0 with no leak.
+
+    `grad` covers just `rows`, and `out` may be `grad`.
+    """
     if bits.window is not None:
         raise _wrong_window(bits, None)
-    layout, span = bits.layout, bits.layout.span(rows)
+    layout, span = bits.layout, (0, bits.layout.shape) if rows is None else bits.layout.span(rows)
     shape = layout.shape if rows is None else (rows[1] - rows[0], *layout.shape[1:])
     if grad.shape != shape or grad.device != bits.words.device:
         raise CometError(f"A mask of {tuple(shape)} on {bits.device} got {tuple(grad.shape)} on {grad.device}.")
     if out is not None and (out.shape, out.dtype, out.device) != (grad.shape, grad.dtype, grad.device):
         raise CometError("`out` must have the shape, type and device of the tensor that is masked.")
 
-    if grad.requires_grad and torch.is_grad_enabled():  # a double backward differentiates this step
-        masked = torch.where(unpack_mask(bits, rows), grad * scale, 0)
+    is_traced = grad.requires_grad and torch.is_grad_enabled()  # a double backward differentiates this step
+    if is_traced or span is None or grad.dtype not in FLOAT_TYPES or (out is not None and not layout.matches(out)):
+        masked = torch.where(unpack_mask(bits, rows), grad * scale, grad * leak if leak else 0)
         return masked if out is None else out.copy_(masked)
-    if span is None or grad.dtype not in FLOAT_TYPES or (out is not None and not layout.matches(out)):
-        return torch.mul(grad, scale, out=out).masked_fill_(unpack_mask(bits, rows).logical_not_(), 0)
 
     if out is None:
         out = torch.empty_strided(shape, layout.strides, dtype=grad.dtype, device=grad.device)
     if grad.is_neg() or (grad.stride() != layout.strides and not layout.matches(grad)):
         grad = out.copy_(grad)
     if out.numel():
-        backends.backend_for(grad).apply_mask(bits.words, span[0], grad, scale, out)
+        backends.backend_for(grad).apply_mask(bits.words, span[0], grad, scale, leak, out)
     return out
 
 

@@ -33,7 +33,6 @@ class Layout:
     inner: int
     chunks: int
 
-    @functools.lru_cache(maxsize=16384)  # noqa: B019
     def span(self, rows: Rows) -> tuple[int, tuple[int, ...]] | None:
         """The first element and the shape of `rows`, or None if they are scattered through memory."""
         if rows is None:
@@ -59,11 +58,8 @@ class Layout:
             return True
         return _agree(x.shape, strides, self.strides)
 
-    @functools.lru_cache(maxsize=16384)  # noqa: B019
     def chunk_range(self, start: int, stop: int) -> tuple[int, int]:
         """The chunks that hold elements `start` to `stop`."""
-        if not start and stop == self.count:
-            return 0, self.chunks
         band = BLOCK * self.columns
         first_block, last_block = start // band * self.columns, -(-stop // band) * self.columns
         return first_block // BLOCK, -(-last_block // BLOCK)

@@ -63,7 +63,7 @@ def decode(
         raise CometError(f"This tensor was packed in format {packed.version}; this release reads {FORMAT_VERSION}.")
     if rectify and packed.grid.symbols is Symbols.PLAIN:
         raise CometError("PLAIN symbols don't keep the sign, so they can't be rectified. Use SIGNED or SPLIT.")
-    span = packed.layout.span(rows)
+    span = (0, packed.layout.shape) if rows is None else packed.layout.span(rows)
     if span is None:
         assert rows is not None
         return decode(packed, scale=scale, offset=offset, rectify=rectify)[rows[0] : rows[1]].clone()

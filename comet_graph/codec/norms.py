@@ -114,11 +114,11 @@ def norm_sums(
 
 
 def norm_correction(
-    sums: Tensor, table: Tensor, count: int, dtype: torch.dtype = torch.float32
+    sums: Tensor, table: Tensor, count: int, dtype: torch.dtype = torch.float32, group: int = 1
 ) -> tuple[Tensor, Tensor]:
     """The weight's and the bias's gradients, in `dtype`. Sets the table's slope and offset for statistics taken over
-    `count` values of each channel, or to 0 if `count` is."""
-    return backends.backend_for(table).norm_correction(sums, table, 1 / count if count else 0.0, dtype)
+    `count` values of each channel and `group` channels, or to 0 if `count` is."""
+    return backends.backend_for(table).norm_correction(sums, table, 1 / count if count else 0.0, dtype, group)
 
 
 def norm_gradient(packed: Packed, table: Tensor, grad: Tensor, out: Tensor) -> None:

@@ -47,7 +47,7 @@ def norm_sums(packed: Packed, table: Tensor, *arguments: object, **options: obje
     return table.new_empty(0)
 
 
-def norm_correction(sums: Tensor, table: Tensor, share: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def norm_correction(sums: Tensor, table: Tensor, share: float, dtype: torch.dtype, group: int) -> tuple[Tensor, Tensor]:
     return table.new_empty(table.shape[1], dtype=dtype), table.new_empty(table.shape[1], dtype=dtype)
 
 

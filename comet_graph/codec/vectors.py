@@ -43,6 +43,7 @@ class NormSettings(NamedTuple):
     step: float = 1.0  # of the grid, in units
     relative: bool = True  # a unit is the standard deviation; otherwise it is that, but at most 1
     split: bool = False  # the grid's origin is where the output crosses zero; otherwise it is the mean
+    group: int = 1  # neighbouring channels whose moments are pooled before the layer uses them
 
     @functools.lru_cache(maxsize=4096)  # noqa: B019
     def numbers(self) -> tuple[float, ...]:

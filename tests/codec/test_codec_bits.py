@@ -26,6 +26,7 @@ def test_masks_come_back_and_apply(backend):
         assert_same(codec.unpack_mask(bits, rows), mask)
         assert codec.unpack_mask(bits).stride() == x.clone().stride()
 
+        assert_same(codec.apply_mask(bits, grad, rows, leak=0.25), torch.where(mask, grad, grad * 0.25))
         expected = torch.where(mask, grad * 1.3, 0)
         assert_same(codec.apply_mask(bits, grad, rows, scale=1.3), expected)
         assert codec.apply_mask(bits, grad, rows, scale=1.3, out=grad) is grad

@@ -1,4 +1,4 @@
-"""The byte format stays as docs/codec.md describes it."""
+"""The byte format stays as docs/codec-format.md describes it."""
 
 import struct
 from pathlib import Path

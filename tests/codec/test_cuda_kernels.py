@@ -117,6 +117,8 @@ def test_masks(device):
         cases.assert_same(codec.unpack_mask(bits, rows), cases.take(mask, rows))
         expected = torch.where(cases.take(mask, rows), grad * 1.25, 0)
         cases.assert_same(codec.apply_mask(bits, grad.to(device), rows, scale=1.25), expected)
+        leaked = torch.where(cases.take(x > 0, rows), grad, grad * 0.25)
+        cases.assert_same(codec.apply_mask(bits, grad.to(device), rows, leak=0.25), leaked)
         with cases.using(reference):
             cases.assert_same(bits.words, codec.pack_mask(x.to(device)).words)
 

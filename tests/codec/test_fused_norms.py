@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from cuda_places import device  # noqa: F401
 
 from comet_graph import codec
-from comet_graph.codec import Grid, Moments, NormSettings, Symbols, Vector, reference
+from comet_graph.codec import Grid, Moments, NormSettings, Symbols, Vector, cpu, reference
 
 SHAPES = ((4, 3, 7, 7), (3, 40, 7, 5), (2, 64, 4, 4), (70, 9), (2, 5, 3, 6, 5), (1, 2, 33, 33), (3, 100, 1, 1))
 
@@ -103,6 +103,34 @@ def test_a_layer_equals_batch_norm(threads, leak):
         torch.set_num_threads(before)
     torch.testing.assert_close((y, *running), (expected, *expected_running), rtol=1e-5, atol=1e-5)
     torch.testing.assert_close((grad, weight_grad, bias_grad), gradients, rtol=1e-3, atol=1e-2)
+
+
+def check_groups(device):
+    generator = torch.Generator().manual_seed(0)
+    for channels, groups in ((12, 4), (70, 1), (40, 20)):
+        x, grad = torch.randn(2, 1, 6, 6, channels, generator=generator).movedim(-1, 2).to(device)
+        weight, bias, shift = torch.randn(3, channels, generator=generator).to(device)
+        leaves = [leaf.requires_grad_() for leaf in (x + 3 * shift.view(-1, 1, 1), weight, bias)]
+        expected = F.group_norm(leaves[0], groups, weight, bias)
+        gradients = torch.autograd.grad(expected, leaves, grad)
+        y, group = leaves[0].detach().clone(), channels // groups
+        table = codec.measured_table(y, weight, bias, None, NormSettings(1e-5, 36, step=1e-4, group=group))
+        grid = Grid(table[Vector.STEP], table[Vector.ORIGIN])
+        packed = codec.normalise_and_encode(y, table, None, 1.0, y, grid, "blocks")
+        sums = codec.norm_sums(packed, table, grad, None, None, 1.0, None, None)
+        found = codec.norm_correction(sums, table, 36, group=group)
+        codec.norm_gradient(packed, table, grad, grad)
+        torch.testing.assert_close((y, grad, *found), (expected, *gradients), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("backend", [cpu, reference], ids=["cpu", "reference"])
+def test_groups_of_channels_equal_group_norm(backend):
+    with cases.using(backend):
+        check_groups("cpu")
+
+
+def test_groups_of_channels_on_cuda(device):
+    check_groups(device)
 
 
 def check_narrow_vectors(dtype, device):

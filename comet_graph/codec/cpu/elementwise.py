@@ -21,6 +21,7 @@ class MaskJob(NamedTuple):
     source: Field = 0
     output: Field = 0
     scale: Field = 0  # the bits of a float64
+    leak: Field = 0  # likewise
 
 
 class OffsetJob(NamedTuple):
@@ -74,8 +75,9 @@ def apply_mask(code: Code, fields: Array, dtype: torch.dtype) -> None:
     job = read_job(fields, MaskJob)
     source, output = (code.array(address, stored_type(dtype)) for address in (job.source, job.output))
     with spans(code, fields, job.length) as span, _vectors(code, *span) as (element, lanes):
-        scaled = from_stored(source.load_some(element, lanes), dtype) * job.scale.view(F64)
-        output.store_some(element, to_stored(_mask_bits(code, job, element, lanes).select(scaled, 0), dtype), lanes)
+        x, leak = from_stored(source.load_some(element, lanes), dtype), job.leak.view(F64)
+        y = _mask_bits(code, job, element, lanes).select(x * job.scale.view(F64), (leak == 0).select(0, x * leak))
+        output.store_some(element, to_stored(y, dtype), lanes)
 
 
 @contextlib.contextmanager

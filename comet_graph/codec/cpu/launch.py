@@ -36,7 +36,8 @@ def _tensor_job(layout: Layout, grid: Grid, start: int, stop: int, has_tables: b
     origin = (0, 0) if grid.origin is None else (grid.origin.data_ptr(), grid.origin.numel())
     channels = (layout.channels, layout.inner) if has_tables or step[1] > 1 or origin[1] > 1 else (1, layout.count)
     dither = (0, 0, 0) if grid.seed is None else (1, *dither_keys(grid.seed))
-    geometry = (layout.count, layout.columns, *channels, start, stop, *layout.chunk_range(start, stop))
+    held = (0, layout.chunks) if stop - start == layout.count else layout.chunk_range(start, stop)
+    geometry = (layout.count, layout.columns, *channels, start, stop, *held)
     return *geometry, *step, *origin, bits_of(grid.below), *dither
 
 
@@ -131,8 +132,8 @@ def unpack_mask(words: Tensor, start: int, out: Tensor) -> None:
     run(compiled(elementwise.unpack_mask), job, job.length)
 
 
-def apply_mask(words: Tensor, start: int, grad: Tensor, scale: float, out: Tensor) -> None:
-    job = MaskJob(out.numel(), words.data_ptr(), start, grad.data_ptr(), out.data_ptr(), bits_of(scale))
+def apply_mask(words: Tensor, start: int, grad: Tensor, scale: float, leak: float, out: Tensor) -> None:
+    job = MaskJob(out.numel(), words.data_ptr(), start, grad.data_ptr(), out.data_ptr(), bits_of(scale), bits_of(leak))
     run(compiled(elementwise.apply_mask, out.dtype), job, job.length)
 
 

@@ -56,7 +56,7 @@ def norm_table(
     vectors = map(Tensor.data_ptr, (*found, *used, weight, bias, *(running or ())))
     types = (found.mean.dtype, used.mean.dtype, weight.dtype, running and running.mean.dtype)
     job = (channels, table.data_ptr(), numbers.buffer_info()[0], *vectors, *(() if running else (0, 0)))
-    run_alone(compiled(norm_vectors.norm_table, *types), job)
+    run_alone(compiled(norm_vectors.norm_table, *types), (*job, settings.group))
     return table
 
 
@@ -69,7 +69,8 @@ def measured_table(x: Tensor, weight: Tensor, bias: Tensor, running: Moments | N
     averages = (running[0].data_ptr(), running[1].data_ptr()) if running else (0, 0)
     rest = (channels, start, numbers.buffer_info()[0], *rows, *rows, weight.data_ptr(), bias.data_ptr(), *averages)
     run_alone(
-        compiled(norm_vectors.measured_table, x.dtype, weight.dtype, running and running.mean.dtype), job + rows + rest
+        compiled(norm_vectors.measured_table, x.dtype, weight.dtype, running and running.mean.dtype),
+        (*job, *rows, *rest, settings.group),
     )
     return table
 
@@ -124,11 +125,11 @@ def norm_sums(
     return sums
 
 
-def norm_correction(sums: Tensor, table: Tensor, share: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def norm_correction(sums: Tensor, table: Tensor, share: float, dtype: torch.dtype, group: int) -> tuple[Tensor, Tensor]:
     parts, _, channels = sums.shape
     weight_grad, bias_grad = table.new_empty(channels, dtype=dtype), table.new_empty(channels, dtype=dtype)
     results = (weight_grad.data_ptr(), bias_grad.data_ptr())
-    job = (channels, sums.data_ptr(), parts, table.data_ptr(), bits_of(share), *results)
+    job = (channels, sums.data_ptr(), parts, table.data_ptr(), bits_of(share), group, *results)
     run_alone(compiled(norm_vectors.norm_correction, dtype), job)
     return weight_grad, bias_grad
 

@@ -35,6 +35,7 @@ class TableJob(NamedTuple):
     bias: Field
     running_mean: Field  # or 0
     running_variance: Field
+    group: Field
 
 
 class CorrectionJob(NamedTuple):
@@ -43,6 +44,7 @@ class CorrectionJob(NamedTuple):
     parts: Field
     table: Field
     share: Field  # the bits of a float64
+    group: Field
     weight_grad: Field
     bias_grad: Field
 
@@ -77,6 +79,20 @@ def _channels(code: Code, total: Value) -> Iterator[_Channels]:
         yield _Channels(code, total, first, (total - first).min(LANES))
 
 
+def _pool(code: Code, vector: Array, channels: Value, group: Value) -> None:
+    """Gives each channel the mean over its group."""
+    with code.when(group > 1), code.loop(0, channels // group) as number:
+        members, total = vector.at(number * group), code.variable(code.value(0, F64))
+        with code.loop(0, group) as member:
+            total.value += members[member]
+        with code.loop(0, group) as member:
+            members[member] = total.value / group
+
+
+def _row(code: Code, table: Value, channels: Value, vector: Vector) -> Array:
+    return code.array(table, F32).at(channels * int(vector))
+
+
 def finish_moments(code: Code, fields: Array, dtype: torch.dtype) -> None:
     job = read_job(fields, MomentsJob)
     with _channels(code, job.channels) as some:
@@ -92,10 +108,19 @@ def norm_table(
 ) -> None:
     job = read_job(fields, TableJob)
     eps, momentum, bessel, step, largest_unit, reach = (code.array(job.numbers, F32)[index] for index in range(6))
+    # The given moments may lie in the table's first two rows, so the pooled ones are made in its last two.
+    means, variances = (_row(code, job.table, job.channels, row) for row in (Vector.SLOPE, Vector.OFFSET))
     with _channels(code, job.channels) as some:
-        found_mean, found_variance, mean, variance, weight, bias = (
-            some.load(address, dtype=(found, used, affine)[index // 2]) for index, address in enumerate(job[3:9])
-        )
+        some.store(means.address, some.load(job.mean, dtype=used))
+    _pool(code, means, job.channels, job.group)
+    with _channels(code, job.channels) as some:
+        distance = (job.group > 1).select(some.load(job.mean, dtype=used) - some.load(means.address), 0)
+        some.store(variances.address, some.load(job.variance, dtype=used) + distance * distance)
+    _pool(code, variances, job.channels, job.group)
+    with _channels(code, job.channels) as some:
+        found_mean, found_variance = some.load(job.found_mean, dtype=found), some.load(job.found_variance, dtype=found)
+        mean, variance = some.load(means.address), some.load(variances.address)
+        weight, bias = some.load(job.weight, dtype=affine), some.load(job.bias, dtype=affine)
         one = mean.like(1)
         inverse_std = one / (variance + eps).sqrt()
         gain, spread = weight * inverse_std, (found_variance + eps).sqrt()
@@ -129,3 +154,5 @@ def norm_correction(code: Code, fields: Array, dtype: torch.dtype) -> None:
         for total, grad, vector in zip(totals, job[-2:], (Vector.SLOPE, Vector.OFFSET), strict=True):
             some.store(grad, total, dtype=dtype)
             some.store(job.table, (share == 0).select(0, factor * total), vector)
+    for vector in (Vector.SLOPE, Vector.OFFSET):
+        _pool(code, _row(code, job.table, job.channels, vector), job.channels, job.group)

@@ -60,7 +60,7 @@ def launch_decoder(
     if data.data_ptr() % 4:  # bytes that were cut out of a larger tensor
         data = data.clone()
     stop = layout.count if out is None else start + out.numel()
-    first_chunk, last_chunk = layout.chunk_range(start, stop)
+    first_chunk, last_chunk = (0, layout.chunks) if stop - start == layout.count else layout.chunk_range(start, stop)
     fields = jobs.code_fields(layout, packed.grid, affine is not None and any(affine[1::3]))
     collector.device.launch(
         kernel,
@@ -97,7 +97,7 @@ def typical_step(x: Tensor, factor: float, scales: Tensor | None, most: Tensor |
 def _statistics(x: Tensor, factor: float) -> Tensor:
     collector, warps = collectors[x.device], min(-(-x.nbytes // _STRETCH_BYTES), _STATISTICS_WARPS)
     tallies, out = x.new_empty(warps * TALLY_BYTES, dtype=torch.uint8), x.new_empty(4, dtype=torch.float32)
-    cursor = collector.cursor(collector.device.stream())
+    cursor = collector.cursor(collector.device.streams[collector.device.handle()])
     job = (x.data_ptr(), x.numel(), tallies.data_ptr(), warps, cursor.data_ptr(), out.data_ptr(), factor)
     collector.device.launch(jobs.STATISTICS, x.dtype, warps, *job)
     return out
@@ -106,19 +106,19 @@ def _statistics(x: Tensor, factor: float) -> Tensor:
 def pack_mask(x: Tensor, words: Tensor) -> None:
     if x.dtype == torch.float64:
         return pack_mask(x.as_strided((x.numel(),), (1,)) > 0, words)
-    job = (x.data_ptr(), 0, words.data_ptr(), 0, x.numel(), 1.0)
+    job = (x.data_ptr(), 0, words.data_ptr(), 0, x.numel(), 1.0, 0.0)
     collectors[x.device].device.launch(jobs.PACK_MASK, x.dtype, -(-x.nbytes // _STRETCH_BYTES), *job)
 
 
 def unpack_mask(words: Tensor, start: int, out: Tensor) -> None:
-    job = (0, out.data_ptr(), words.data_ptr(), start, out.numel(), 1.0)
+    job = (0, out.data_ptr(), words.data_ptr(), start, out.numel(), 1.0, 0.0)
     collectors[out.device].device.launch(jobs.UNPACK_MASK, out.dtype, -(-out.nbytes // _STRETCH_BYTES), *job)
 
 
-def apply_mask(words: Tensor, start: int, grad: Tensor, scale: float, out: Tensor) -> None:
+def apply_mask(words: Tensor, start: int, grad: Tensor, scale: float, leak: float, out: Tensor) -> None:
     if out.dtype == torch.float64:
-        return reference.apply_mask(words, start, grad, scale, out)
-    job = (grad.data_ptr(), out.data_ptr(), words.data_ptr(), start, out.numel(), scale)
+        return reference.apply_mask(words, start, grad, scale, leak, out)
+    job = (grad.data_ptr(), out.data_ptr(), words.data_ptr(), start, out.numel(), scale, leak)
     collectors[out.device].device.launch(jobs.APPLY_MASK, out.dtype, -(-out.nbytes // _STRETCH_BYTES), *job)
 
 

@@ -1,7 +1,9 @@
 """Launches kernels on one GPU, on torch's current stream, from any thread."""
 
+import collections
 import contextlib
 import ctypes
+import functools
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -30,21 +32,17 @@ class Device:
         self.context = _primary_context(index)
         self._modules: dict[tuple[str, torch.dtype], int] = {}
         self._functions: dict[tuple[EntryPoint, torch.dtype], int] = {}
-        self._streams: dict[int, torch.cuda.Stream] = {}
-
-    def stream(self) -> torch.cuda.Stream:
-        """The current stream, as the same object each time. Asking torch for the object takes longer than a launch."""
-        handle = _current_stream_handle(self.index)
-        if handle not in self._streams:
-            self._streams.setdefault(handle, torch.cuda.current_stream(self.index))
-        return self._streams[handle]
+        # `streams[handle()]` is the current stream, as the same object each time. Asking torch for the object takes
+        # longer than a launch.
+        self.handle = functools.partial(_current_stream_handle, index)
+        self.streams = collections.defaultdict[int, torch.cuda.Stream](lambda: torch.cuda.current_stream(index))
 
     def launch(self, kernel: EntryPoint, dtype: torch.dtype, warps: int, *fields: float) -> None:
         """Queue at least `warps` warps. The first launch for a type compiles the kernel's file."""
         function = self._functions.get((kernel, dtype)) or self._load(kernel, dtype)
         parameters = ctypes.c_char_p(kernel.job.pack(*fields))  # an array of one pointer; the driver copies the job
         grid, block = (-(-warps // WARPS), 1, 1), (32 * WARPS, 1, 1)
-        arguments = (function, *grid, *block, 0, _current_stream_handle(self.index), ctypes.addressof(parameters), 0)
+        arguments = (function, *grid, *block, 0, self.handle(), ctypes.addressof(parameters), 0)
         if driver.ctxGetCurrent() == self.context:
             driver.launchKernel(*arguments)
         else:  # another GPU is current or, in a thread of autograd's that has launched nothing yet, none

@@ -32,7 +32,7 @@ def norm_table(
         pairs += (0, 0, False) if pair is None else (pair[0].data_ptr(), pair[1].data_ptr(), is_narrow)
         if pair is not None and is_narrow:
             dtype = pair[0].dtype
-    job = (table.data_ptr(), channels, *pairs, *settings.numbers())
+    job = (table.data_ptr(), channels, *pairs, settings.group, *settings.numbers())
     collectors[table.device].device.launch(jobs.NORM_TABLE, dtype, -(-channels // 32), *job)
     return table
 
@@ -100,11 +100,11 @@ def norm_sums(
     return sums
 
 
-def norm_correction(sums: Tensor, table: Tensor, share: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def norm_correction(sums: Tensor, table: Tensor, share: float, dtype: torch.dtype, group: int) -> tuple[Tensor, Tensor]:
     _, rows, channels = sums.shape
     weight_grad, bias_grad = table.new_empty(channels, dtype=dtype), table.new_empty(channels, dtype=dtype)
-    job = (table.data_ptr(), channels, sums.data_ptr(), rows, weight_grad.data_ptr(), bias_grad.data_ptr(), share)
-    collectors[table.device].device.launch(jobs.NORM_CORRECTION, dtype, channels, *job)
+    job = (table.data_ptr(), channels, sums.data_ptr(), rows, weight_grad.data_ptr(), bias_grad.data_ptr())
+    collectors[table.device].device.launch(jobs.NORM_CORRECTION, dtype, channels // group, *job, group, share)
     return weight_grad, bias_grad
 
 

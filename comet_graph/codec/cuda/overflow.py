@@ -33,7 +33,7 @@ class Arena:
     @property
     def held_bytes(self) -> int:
         self._slabs = [(storage, size) for storage, size in self._slabs if storage() is not None]
-        return sum(size for _, size in self._slabs)
+        return sum([size for _, size in self._slabs])
 
     @property
     def largest_block(self) -> int:

@@ -64,7 +64,8 @@ class LateBuffer(Buffer):
         """`storage`, safe to read on the current stream. Never waits on the host."""
         if self.collector.outstanding:
             self.collector.collect()
-        storage, current = self.storage, self.collector.device.stream()
+        storage, device = self.storage, self.collector.device
+        current = device.streams[device.handle()]
         if current is not self.stream:  # the caller can't guard a tensor that it doesn't see and that may have moved
             current.wait_stream(self.stream)
             storage.room.record_stream(current)
@@ -117,7 +118,8 @@ class Collector:
                 "Compression can't be captured in a CUDA graph, because its sizes depend on the data. "
                 "Run this step without capture."
             )
-        stream, largest, outstanding = self.device.stream(), largest_size(layout, x.element_size()), self.outstanding
+        stream = self.device.streams[self.device.handle()]
+        largest, outstanding = largest_size(layout, x.element_size()), self.outstanding
         cursor = self._cursors[stream] if stream in self._cursors else self.cursor(stream)
         with self._lock:
             while outstanding and self._events[outstanding[0].slot].query():
@@ -208,7 +210,8 @@ class Collector:
     def _move(self, buffer: LateBuffer, in_room: int, size: int) -> None:
         """To an allocation of its own size, in the order of its stream, in which the allocator reuses the room."""
         room, block, limit = buffer.storage
-        with contextlib.nullcontext() if self.device.stream() is buffer.stream else torch.cuda.stream(buffer.stream):
+        is_current = self.device.streams[self.device.handle()] is buffer.stream
+        with contextlib.nullcontext() if is_current else torch.cuda.stream(buffer.stream):
             data = room.new_empty(size)
             data[:in_room].copy_(room[:in_room])
             if block is not None and in_room < size:

@@ -23,9 +23,9 @@ def unpack_mask(words: Tensor, start: int, out: Tensor) -> None:
         part.copy_(_read(words, 1, elements))
 
 
-def apply_mask(words: Tensor, start: int, grad: Tensor, scale: float, out: Tensor) -> None:
+def apply_mask(words: Tensor, start: int, grad: Tensor, scale: float, leak: float, out: Tensor) -> None:
     for (elements, part), source in zip(_slabs(out, start), in_memory_order(grad).split(_SLAB), strict=True):
-        part.copy_(torch.where(_read(words, 1, elements) == 1, source * scale, 0))
+        part.copy_(torch.where(_read(words, 1, elements) == 1, source * scale, source * leak if leak else 0))
 
 
 def pack_offsets(indices: Tensor, tables: WindowTables, inner: int, words: Tensor) -> None:

@@ -30,6 +30,9 @@ def norm_table(
     wide = torch.promote_types(found.mean.dtype, torch.float32)
     found = Moments(found.mean.to(wide), found.variance.to(wide))
     mean, variance, weight, bias = (vector.detach().to(wide) for vector in (*used, weight, bias))
+    if settings.group > 1:
+        pooled = _pooled(mean, settings.group)
+        mean, variance = pooled, _pooled(variance + (mean - pooled).square(), settings.group)
     inverse_std = 1 / (variance + eps).sqrt()
     gain, spread = weight * inverse_std, (found.variance + eps).sqrt()
     origin, units = found.mean, spread.clamp(max=largest_unit)
@@ -104,14 +107,19 @@ def norm_sums(
     return found if sums is None else sums + found
 
 
-def norm_correction(sums: Tensor, table: Tensor, share: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    table[Vector.SLOPE : Vector.OFFSET + 1] = table[Vector.GAIN] * -share * sums if share else 0
+def norm_correction(sums: Tensor, table: Tensor, share: float, dtype: torch.dtype, group: int) -> tuple[Tensor, Tensor]:
+    table[Vector.SLOPE : Vector.OFFSET + 1] = _pooled(table[Vector.GAIN] * -share * sums, group) if share else 0
     return sums[0].to(dtype, copy=True), sums[1].to(dtype, copy=True)
 
 
 def norm_gradient(packed: Packed, table: Tensor, grad: Tensor, out: Tensor) -> None:
     gain, slope, offset = _spread(table, grad, Vector.GAIN, Vector.SLOPE, Vector.OFFSET)
     out.copy_(grad * gain + (_normal(packed, table) * slope + offset))
+
+
+def _pooled(vectors: Tensor, group: int) -> Tensor:
+    """For each channel, the mean over its group."""
+    return vectors if group == 1 else vectors.unflatten(-1, (-1, group)).mean(-1).repeat_interleave(group, -1)
 
 
 def _normal(packed: Packed, table: Tensor, rectify: bool = False) -> Tensor:

@@ -47,6 +47,8 @@ def suits_onednn(x: Tensor) -> bool:
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
+    if not x.is_cpu:
+        return torch.convolution(x, weight, bias, *geometry)
     if _is_tiny(x, weight, geometry):
         return _unfolded(x, weight, weight.shape[2:], bias, geometry.stride, geometry.padding)
     if not _misses_onednn(x, geometry) or (x.requires_grad and torch.is_grad_enabled()):
@@ -60,6 +62,8 @@ def gradients(
     grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, wanted: Sequence[bool]
 ) -> Sequence[Tensor | None]:
     """Of the input, the weight and the bias."""
+    if not x.is_cpu:
+        return _backward(grad, x, weight, grad.shape[1:2] if wanted[2] else None, *geometry, wanted)
     if _is_tiny(x, weight, geometry):
         return _unfolded_backward(grad, x, weight, weight.shape[2:], geometry.stride, geometry.padding, wanted)
     if _misses_onednn(x, geometry):

@@ -1,5 +1,6 @@
 """Kernels whose backward needs only one exact bit per element."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from comet_graph import codec
+from comet_graph.codec.layout import Layout, layout_of
 from comet_graph.runtime import operators
 from comet_graph.runtime.kernels.base import (
     Gradients,
@@ -16,7 +18,7 @@ from comet_graph.runtime.kernels.base import (
     Pointwise,
     named,
 )
-from comet_graph.runtime.tiles import Chunks, Part, take, unpacked
+from comet_graph.runtime.tiles import Chunks, Part, Span, overlap, shifted, take, unpacked
 
 
 class Gate(Pointwise):
@@ -44,12 +46,45 @@ class Gate(Pointwise):
     def mask(self, part: Part) -> Tensor:
         return self.masks.gather(part, lambda bits, _, wanted: unpacked(bits, wanted, codec.unpack_mask))
 
-    def gated(self, part: Part, tensor: Tensor, scale: float = 1.0) -> Tensor:
-        bits = self.masks.items.get(part) or codec.pack_mask(self.mask(part))
-        return codec.apply_mask(bits, tensor, scale=scale)
+    def gated(self, part: Part, tensor: Tensor, scale: float = 1.0, leak: float = 0.0) -> Tensor:
+        bits = self.masks.items.get(part)
+        if bits is None and len(tensor) == 1 and (pieces := self._pieces_of(part)):
+            return _gated_by_pieces(pieces, part, tensor, scale, leak)
+        return codec.apply_mask(bits or codec.pack_mask(self.mask(part)), tensor, scale=scale, leak=leak)
+
+    def _pieces_of(self, part: Part) -> list[tuple[Span, Span, codec.PackedBits]]:
+        """What each of the masks that make up a tile with its halo holds, and shares with it. Empty if none do."""
+        pieces = [
+            (held.span, shared, bits)
+            for held, bits in self.masks.items.items()
+            if (held.rows, held.axis) == (part.rows, part.axis) and (shared := overlap(held.span, part.span))
+        ]
+        is_covered = sum([shared[1] - shared[0] for _, shared, _ in pieces]) == part.span[1] - part.span[0]
+        return pieces if is_covered and part.axis != 1 else []
 
     def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
         return (self.gated(part, grad),)
+
+
+def _gated_by_pieces(
+    pieces: Sequence[tuple[Span, Span, codec.PackedBits]], part: Part, tensor: Tensor, scale: float, leak: float
+) -> Tensor:
+    """Each mask is applied where it lies, so none is unpacked. The codec takes ranges along dimension 0."""
+    assert part.axis is not None
+    out = torch.empty_like(tensor)
+    sources, targets = tensor.transpose(0, part.axis), out.transpose(0, part.axis)
+    for held, shared, bits in pieces:
+        turned = codec.PackedBits(bits.words, _turned(bits.layout, part.axis))
+        own = slice(*shifted(shared, part.span[0]))
+        codec.apply_mask(turned, sources[own], shifted(shared, held[0]), scale=scale, leak=leak, out=targets[own])
+    return out
+
+
+@functools.lru_cache(maxsize=1024)
+def _turned(layout: Layout, axis: int) -> Layout:
+    shape, strides = list(layout.shape), list(layout.strides)
+    shape[0], shape[axis], strides[0], strides[axis] = shape[axis], shape[0], strides[axis], strides[0]
+    return layout_of(torch.Size(shape), tuple(strides))
 
 
 @named("relu")
@@ -89,7 +124,7 @@ class LeakyRelu(Gate):
         return F.leaky_relu(inputs[0], self.alpha)
 
     def replay(self, part: Part, inputs: Inputs) -> Tensor:
-        return self.gated(part, inputs[0], 1 - self.alpha).add_(inputs[0], alpha=self.alpha)
+        return self.gated(part, inputs[0], leak=self.alpha)
 
     def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
         return (self.replay(part, [grad]),)

@@ -50,7 +50,7 @@ class Transpose(Kernel):
         return inputs[0].permute(*self.perm)
 
     def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
-        return (grad.permute(*(self.perm.index(axis) for axis in range(len(self.perm)))),)
+        return (grad.movedim(tuple(range(len(self.perm))), tuple(self.perm)),)
 
 
 @named("reshape")
@@ -63,10 +63,7 @@ class Reshape(Kernel):
     plain_keeps = "view"
 
     def output_shape(self, shapes: Sequence[Shape]) -> Shape:
-        x = shapes[0]
-        rest = [x[int(size)] if isinstance(size, str) else size for size in self.shape[1:]]
-        left = math.prod(x[1:]) // max(-math.prod(rest), 1)
-        return (x[0], *(left if size == -1 else size for size in rest))
+        return _reshaped(tuple(shapes[0]), tuple(self.shape))
 
     def cut_axes(self, axis: int, shapes: Sequence[Shape], output: Shape) -> Axes:
         x, outer = shapes[0], math.prod(output[1:axis])
@@ -81,6 +78,13 @@ class Reshape(Kernel):
 
     def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
         return (grad.reshape(inputs[0].shape),)
+
+
+@functools.lru_cache(maxsize=4096)
+def _reshaped(x: Shape, shape: tuple[int | str, ...]) -> Shape:
+    rest = [x[int(size)] if isinstance(size, str) else size for size in shape[1:]]
+    left = math.prod(x[1:]) // max(-math.prod(rest), 1)
+    return (x[0], *(left if size == -1 else size for size in rest))
 
 
 @named("slice")

@@ -72,7 +72,8 @@ class LiveNorm(Pointwise):
     eps: float
     sets: list[Statistics]
     dtype: torch.dtype  # of the output
-    grid: tuple[Any, ...] = ()  # of the input's code, which sets it before `begin`: the last fields of `NormSettings`
+    grid: tuple[Any, ...] = ()  # of the input's code, which sets it before `begin`: fields of `NormSettings`
+    group = 1  # channels that share their statistics
 
     weights = (1, 2, 3, 4)
     needs_whole_batch = True  # or else the region makes its input twice
@@ -92,7 +93,9 @@ class LiveNorm(Pointwise):
 
     def pooled(self, vector: Tensor) -> Tensor:
         """For each channel, the mean over those that share its statistics."""
-        return vector
+        if self.group == 1:
+            return vector
+        return vector.unflatten(-1, (-1, self.group)).mean(-1).repeat_interleave(self.group, -1)
 
     def begin(self, inputs: Inputs, parts: Sequence[Part]) -> None:
         x, *self.vectors = padded(inputs, 5)
@@ -129,7 +132,7 @@ class LiveNorm(Pointwise):
             ones, zeros = _neutral(len(found.mean), (found.mean if given is None else given).dtype, found.mean)
             weight, bias = ones if weight is None else weight, zeros if bias is None else bias
         affine_type = torch.promote_types(weight.dtype, bias.dtype)
-        settings = codec.NormSettings(self.eps, count, momentum, *self.grid)
+        settings = codec.NormSettings(self.eps, count, momentum, *self.grid)._replace(group=self.group)
         return Statistics(codec.norm_table(found, used, weight, bias, running, settings), self.eps, count, affine_type)
 
     def replay(self, part: Part, inputs: Inputs) -> Tensor:
@@ -169,7 +172,7 @@ class LiveNorm(Pointwise):
         # The gradients of several sets are added up first, so those stay wide.
         is_final = len(self.sets) == 1 and stats.affine_type in KERNEL_TYPES
         dtype = stats.affine_type if is_final else torch.float32
-        return codec.norm_correction(sums, stats.table, stats.count if self.uses_batch else 0, dtype)
+        return codec.norm_correction(sums, stats.table, stats.count if self.uses_batch else 0, dtype, self.group)
 
 
 @named("batch_norm")
@@ -243,13 +246,6 @@ class TiledGroupNorm(LiveNorm):
     def place(self, part: Part) -> int:
         return 0 if part.rows is None else part.rows[0]
 
-    def pooled(self, vector: Tensor) -> Tensor:
-        if vector.shape[-1] == self.groups:
-            return vector
-        grouped = vector.unflatten(-1, (self.groups, -1))
-        # In memory of its own: BatchNorm's backward misreads a vector whose stride is 0.
-        return grouped.mean(-1, keepdim=True).expand_as(grouped).contiguous().flatten(-2)
-
     def compute(self, inputs: Inputs) -> Tensor:
         return GroupNorm(self.groups, self.eps).plain(inputs)
 
@@ -257,19 +253,8 @@ class TiledGroupNorm(LiveNorm):
         return self.compute(inputs)
 
     def measure(self, tiles: Iterable[tuple[Part, Tensor]]) -> None:
-        self.sets = []
-        for own in self._moments(tiles):
-            used = own
-            if len(own.mean) != self.groups:
-                mean = self.pooled(own.mean)
-                used = Moments(mean, self.pooled(own.variance + (own.mean - mean).square()))
-            self.sets.append(self._statistics(own, used, math.prod(self.shapes[0][2:])))
-
-    def correct_from(self, place: int, sums: Tensor) -> tuple[Tensor, Tensor]:
-        grads, table = super().correct_from(place, sums), self.sets[place].table
-        if table.shape[1] != self.groups:
-            table[Vector.SLOPE :] = self.pooled(table[Vector.SLOPE :])
-        return grads
+        self.group, count = self.shapes[0][1] // self.groups, math.prod(self.shapes[0][2:])
+        self.sets = [self._statistics(own, own, count) for own in self._moments(tiles)]
 
 
 def _neutral(channels: int, dtype: torch.dtype, like: Tensor) -> tuple[Tensor, Tensor]:

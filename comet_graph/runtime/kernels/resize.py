@@ -10,11 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from comet_graph.runtime.kernels.base import Axes, Gradients, Inputs, Kernel, Shape, named
+from comet_graph.runtime.kernels.base import Axes, Gradients, Inputs, Kernel, Shape, channels_last, named
 from comet_graph.runtime.kernels.windows import linear_backward
 from comet_graph.runtime.tiles import Part, Span
 
 _CUBIC = -0.75  # torch's coefficient
+_NEAREST_BACKWARD = [getattr(torch.ops.aten, f"upsample_nearest{rank}d_backward") for rank in (1, 2, 3)]
 
 
 @named("resize")
@@ -45,6 +46,9 @@ class Resize(Kernel):
         if part.axis is None:
             return self.compute(inputs)
         x = inputs[0]
+        if repeats := self._repeats(self.shapes):
+            y = self._interpolate(x, [n * count for n, count in zip(x.shape[2:], repeats, strict=True)], ())
+            return y.narrow(2, part.span[0] % repeats[0], part.span[1] - part.span[0])
         places, factors = _tile_taps(self._along_axis(self.shapes), part.span, x.device)
         rows = x.movedim(1, -1)  # selecting makes its result contiguous, and this way that is channels-last
         y = rows.index_select(1, places[0])
@@ -57,7 +61,25 @@ class Resize(Kernel):
         return self._interpolate(y, self.size and [y.shape[2], *self.size[1:]], [1.0, *self.scales[1:]])
 
     def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
-        return linear_backward(self, part, grad, inputs)
+        if not (repeats := self._repeats(self.shapes)):
+            return linear_backward(self, part, grad, inputs)
+        shape, count = inputs[0].shape, repeats[0]
+        dx = torch.empty(shape, dtype=grad.dtype, device=grad.device, memory_format=channels_last(grad))
+        # A tile may begin and end among the copies of one row.
+        head = min(-part.span[0] % count, grad.shape[2])
+        whole, tail = divmod(grad.shape[2] - head, count)
+        source = target = 0
+        for rows, copies in ((1, head), (whole, count), (1, tail)):
+            if rows and copies:
+                _add_copies(grad.narrow(2, source, rows * copies), dx.narrow(2, target, rows))
+                source, target = source + rows * copies, target + rows
+        return (dx,)
+
+    def _repeats(self, shapes: Sequence[Shape]) -> tuple[int, ...]:
+        """Along each axis, how many outputs copy each input. Empty unless that is all that happens."""
+        if not self.mode.startswith("nearest"):
+            return ()
+        return _repeats(tuple(shapes[0][2:]), tuple(self.size or ()), tuple(self.scales or ()), self.mode)
 
     def _interpolate(self, x: Tensor, size: Sequence[int] | None, scales: Sequence[float]) -> Tensor:
         corners = None if self.mode.startswith(("nearest", "area")) else bool(self.align_corners)
@@ -66,6 +88,29 @@ class Resize(Kernel):
     def _along_axis(self, shapes: Sequence[Shape]) -> tuple[int, int, float | None, str, bool]:
         scale = None if self.size else self.scales[0]
         return shapes[0][2], self.output_shape(shapes)[2], scale, self.mode, bool(self.align_corners)
+
+
+def _add_copies(grad: Tensor, out: Tensor) -> None:
+    backward, layout = _NEAREST_BACKWARD[grad.dim() - 3], torch.channels_last
+    if grad.dim() == 4 and grad.is_contiguous(memory_format=layout) and out.is_contiguous(memory_format=layout):
+        backward.grad_input(grad, grad.shape[2:], out.shape, grad_input=out)
+    else:  # CUDA's kernels take the layout of their result for granted
+        out.copy_(backward.default(grad, grad.shape[2:], out.shape))
+
+
+@functools.lru_cache(maxsize=1024)
+def _repeats(lengths: Shape, size: Shape, scales: tuple[float, ...], mode: str) -> tuple[int, ...]:
+    found = []
+    for axis, length in enumerate(lengths):
+        count = size[axis] if size else math.floor(length * scales[axis])
+        if not length or not count or count % length or not (size or scales[axis] == count // length):
+            return ()
+        found.append(count // length)
+        # In float32, a position can fall just short of a whole number.
+        places = [at // found[-1] for at in range(count)]
+        if any(_taps(length, count, None, each, False)[0][0].tolist() != places for each in (mode, "nearest")):
+            return ()
+    return tuple(found)
 
 
 @functools.lru_cache(maxsize=256)

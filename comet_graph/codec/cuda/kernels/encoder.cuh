@@ -1,4 +1,4 @@
-// A warp encodes one chunk. docs/codec.md gives the format.
+// A warp encodes one chunk. docs/codec-format.md gives the format.
 #pragma once
 #include "headers.cuh"
 #include "planes.cuh"

@@ -6,7 +6,7 @@ struct MaskJob {
     Element* out;      // `count` elements, or null; may be x
     u32* words;        // one bit for each of `start + count` elements at least
     i64 start, count;
-    float scale;
+    float scale, leak;
 };
 
 KERNEL pack_mask(const MaskJob job) {
@@ -26,7 +26,7 @@ KERNEL pack_mask(const MaskJob job) {
     }
 }
 
-// Writes value(number, item) where the mask is set, and 0 elsewhere.
+// Writes value(number, item, whether the mask is set).
 template <class Value>
 DEVICE void write_masked(const MaskJob& job, Value value) {
     u32 masks[VECTORS];
@@ -41,19 +41,22 @@ DEVICE void write_masked(const MaskJob& job, Value value) {
     for (int number = 0; number < VECTORS; ++number) {
         Vector vector = {};
 #pragma unroll
-        for (int item = 0; item < WIDTH; ++item) vector.put(item, masks[number] >> item & 1 ? value(number, item) : 0);
+        for (int item = 0; item < WIDTH; ++item) vector.put(item, value(number, item, masks[number] >> item & 1));
         store_vector(job.out, vector_start(warp_in_grid(), number), job.count, vector);
     }
 }
 
 #if ELEMENT == BOOL
 KERNEL unpack_mask(const MaskJob job) {
-    write_masked(job, [](int, int) { return 1u; });
+    write_masked(job, [](int, int, bool is_set) { return (u32)is_set; });
 }
 #else
 KERNEL apply_mask(const MaskJob job) {
     Vector vectors[VECTORS];
     load_stretch(job.x, warp_in_grid(), job.count, vectors);
-    write_masked(job, [&](int number, int item) { return from_float(to_float(vectors[number].get(item)) * job.scale); });
+    write_masked(job, [&](int number, int item, bool is_set) {
+        float x = to_float(vectors[number].get(item));
+        return is_set || job.leak != 0 ? from_float(x * (is_set ? job.scale : job.leak)) : 0u;
+    });
 }
 #endif
