@@ -79,15 +79,13 @@ def _size(item: Any) -> int:
         return item.nbytes // max(
             1, torch.Size(n for n, s in zip(item.shape, item.stride(), strict=True) if not s).numel()
         )
-    if isinstance(item, Buffer):
-        return item.expected_size()
-    return (
-        item.expected_bytes
-        if isinstance(item, codec.Packed)
-        else item.nbytes
-        if isinstance(item, codec.PackedBits)
-        else 0
-    )
+    # Plain attributes only, so that counting adds no Python calls to comet-graph's own.
+    if isinstance(item, codec.PackedBits):
+        return item.words.nbytes
+    buffer = item.buffer if isinstance(item, codec.Packed) else item
+    if isinstance(buffer, scratch.LateBuffer):
+        return buffer.expected_size() if buffer.size is None else buffer.size
+    return buffer.data.nbytes if isinstance(buffer, Buffer) else 0
 
 
 class _TorchCalls(TorchDispatchMode):
