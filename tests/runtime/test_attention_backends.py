@@ -77,3 +77,17 @@ def test_a_causal_tile_has_a_bias_without_memory():
     )
     expected = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=0.3)
     torch.testing.assert_close(found, expected[..., 10:, :])
+
+
+def test_a_replay_serves_the_backward_of_the_same_inputs_only():
+    *inputs, grad = operands()
+    kernel, other = attention.Attention(0.3, 1, 0.0), [x + 1 for x in inputs]
+    kernel.needs = (True,) * 3
+    expected = kernel.backward(WHOLE, grad, inputs, None, kernel.needs)
+    for replayed, calls in ((inputs, 0), (other, 1)):
+        kernel.replay(WHOLE, replayed)
+        with mock.patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as attend:
+            torch.testing.assert_close(kernel.backward(WHOLE, grad, inputs, None, kernel.needs), expected)
+        assert attend.call_count == calls
+    kernel.replay(WHOLE, [x + 1 for x in inputs])
+    assert kernel.replayed is None  # it holds nothing once its inputs are let go

@@ -1,8 +1,9 @@
-"""Attention and rotary embeddings, on [batch, heads, tokens, features]."""
+"""Attention, on [batch, heads, tokens, features]."""
 
 import contextlib
 import functools
 import operator
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,7 +18,6 @@ from comet_graph.runtime.kernels.base import (
     Gradients,
     Inputs,
     Kernel,
-    Pointwise,
     Shape,
     broadcast_axis,
     named,
@@ -54,6 +54,15 @@ class _Piece(NamedTuple):
     is_causal: bool
 
 
+class _Replayed(NamedTuple):
+    """A replay that autograd has recorded."""
+
+    part: Part
+    inputs: Sequence["weakref.ref[Tensor]"]
+    leaves: Sequence[Tensor]
+    result: Tensor
+
+
 @named("attention")
 @dataclass
 class Attention(Kernel):
@@ -77,6 +86,7 @@ class Attention(Kernel):
         self.indivisible = self.dropout > 0  # only one call for everything draws what plain PyTorch would
         self.random_state: Tensor | None = None
         self.backend: SDPBackend | None = None  # each draws another mask from the same state
+        self.replayed: _Replayed | None = None  # the last, for as long as backward holds its inputs
 
     def reads(self, needs: Sequence[bool]) -> Sequence[int]:
         return range(len(needs))
@@ -107,21 +117,53 @@ class Attention(Kernel):
         return self._on_tile(WHOLE, inputs)
 
     def replay(self, part: Part, inputs: Inputs) -> Tensor:
+        """Where a block is replayed, its attention's backward soon follows, and needn't run forward once more."""
+        holds_scores = any(self.needs[3:]) or (inputs[0].is_cpu and self.random_state is not None)
+        if holds_scores or not any(self.needs) or len(self._pieces(part, inputs)) > 1:
+            return self._again(part, inputs)
+        leaves, result = self._recorded(part, inputs, self.needs)
+        forget = weakref.WeakMethod(self._forget)  # a cycle would wait for the collector
+        given = [weakref.ref(x, lambda _: (method := forget()) and method()) for x in inputs[:3]]
+        self.replayed = _Replayed(part, given, leaves, result)
+        return result.detach()
+
+    def _forget(self) -> None:
+        self.replayed = None
+
+    def _recorded(self, part: Part, inputs: Inputs, needs: Sequence[bool]) -> tuple[Sequence[Tensor], Tensor]:
+        leaves = [x.detach().requires_grad_(need) for x, need in zip(inputs, needs, strict=True)]
+        with torch.enable_grad():
+            return leaves, self._again(part, leaves)
+
+    def _again(self, part: Part, inputs: Inputs) -> Tensor:
         if self.random_state is None:
             return self._on_tile(part, inputs)
         with _drawing_from(self.random_state, inputs[0].device):
-            return self.compute(inputs)
+            return self._on_tile(part, inputs)
 
     def trace(self, part: Part, inputs: Inputs) -> Tensor:
         if self.random_state is not None:
-            return self.replay(part, inputs)
+            return self._again(part, inputs)
         with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no second derivative
             return self.compute(inputs)
 
     def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
-        pieces = self._pieces(part, inputs)
-        if len(pieces) == 1:
-            return super().backward(part, grad, inputs, output, needs)
+        last, self.replayed = self.replayed, None
+        is_same = last and last.part == part and all(seen() is x for seen, x in zip(last.inputs, inputs, strict=False))
+        if last and is_same and not last.result._version:
+            leaves, result = last[2:]
+        elif len(pieces := self._pieces(part, inputs)) > 1:
+            return self._backward_in_pieces(pieces, grad, inputs, needs)
+        else:
+            leaves, result = self._recorded(part, inputs, needs)
+        start = torch.autograd.graph.get_gradient_edge(result)
+        del result, last
+        found = iter(torch.autograd.grad([start], [x for x, need in zip(leaves, needs, strict=True) if need], [grad]))
+        return [next(found) if need else None for need in needs]
+
+    def _backward_in_pieces(
+        self, pieces: Sequence[_Piece], grad: Tensor, inputs: Inputs, needs: Sequence[bool]
+    ) -> Gradients:
         start, wanted = pieces[0].queries[0], [position for position, need in enumerate(needs) if need]
         sums = {i: torch.zeros_like(inputs[i], dtype=torch.promote_types(grad.dtype, torch.float32)) for i in wanted}
         for piece in pieces:
@@ -238,37 +280,6 @@ class Attention(Kernel):
         if is_enabled and torch._fused_sdp_choice(*tensors, **options) == self.backend.value:
             return contextlib.nullcontext()  # the switches are shared by all threads, so leave them if we can
         return sdpa_kernel(self.backend)
-
-
-@named("rotary")
-@dataclass
-class Rotary(Pointwise):
-    """`x * cos + turned(x) * sin`. Features pair up with their neighbours, or else across the two halves."""
-
-    interleaved: int = 0
-
-    exact_inputs = (1, 2)
-
-    def reads(self, needs: Sequence[bool]) -> Sequence[int]:
-        return (0, 1, 2) if any(needs[1:]) else (1, 2)
-
-    def coupled(self, rank: int) -> Sequence[int]:
-        return (rank - 1,)
-
-    def compute(self, inputs: Inputs) -> Tensor:
-        x, cos, sin = inputs
-        return x * cos + self._turned(x) * sin
-
-    def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
-        x, cos, sin = inputs
-        dx = (grad * cos).sub_(self._turned(grad * sin))
-        return dx, grad * x if needs[1] else None, grad * self._turned(x) if needs[2] else None
-
-    def _turned(self, x: Tensor) -> Tensor:
-        if self.interleaved:
-            return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
-        first, second = x.chunk(2, -1)
-        return torch.cat([-second, first], -1)
 
 
 def _cut_to(piece: _Piece, start: int, position: int, x: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from comet_graph.passes.lower.captured.calls import example, fixed, is_float, same
 from comet_graph.passes.lower.captured.masks import as_formula
-from comet_graph.passes.lower.captured.rules import Operand, Site, Use, each_axis, lowers, rank, shape
+from comet_graph.passes.lower.captured.rules import Operand, Site, Use, before_widening, each_axis, lowers, rank, shape
 
 Ints = int | Sequence[int]
 
@@ -54,7 +54,8 @@ def _conv_transpose(
 
 @lowers("linear")
 def _linear(site: Site, input: Node, weight: Node, bias: Node | None = None) -> Use | None:
-    return linear(input, weight, bias, transposed=0)
+    narrow = before_widening(site, input, site.result.dtype)  # adapters widen their input, which autocast undoes
+    return linear(input if example(narrow).dtype == example(input).dtype else narrow, weight, bias, transposed=0)
 
 
 @lowers("addmm")

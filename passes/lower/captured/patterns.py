@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from comet_graph.passes.lower.captured.calls import example, fixed, is_float, same
+from comet_graph.passes.lower.captured.calls import CASTS, example, fixed, is_float, name_of, same
 from comet_graph.passes.lower.captured.layer_rules import linear
 from comet_graph.passes.lower.captured.layout_rules import per_axis
-from comet_graph.passes.lower.captured.rules import Site, Use, lowers, rank, shape, source_of
+from comet_graph.passes.lower.captured.rules import Site, Use, before_widening, lowers, rank, shape, source_of
 
 # A pattern is a call's name with patterns for its arguments, a number, or a name that captures what stands there.
 Pattern = tuple[Any, ...] | float | str
@@ -34,7 +34,7 @@ def _match(site: Site, pattern: Pattern, value: Any, found: Found) -> Found | No
     if not isinstance(pattern, tuple):
         return found if isinstance(value, int | float) and math.isclose(value, pattern, rel_tol=1e-7) else None
     node = value if value is site.node else site.producer(value, pattern[0])
-    if node is None:
+    if node is None or name_of(node).removesuffix("_") != pattern[0]:
         return None
     keywords = _KEYWORDS.get(pattern[0], ())[len(node.args) - 1 :]
     if set(node.kwargs) != set(keywords):
@@ -72,20 +72,36 @@ def _gated(site: Site, a: Any, b: Any) -> Use | None:
 
 
 @lowers("mul", first=True)
-def _rms_norm(site: Site, a: Any, b: Any) -> Use | None:
-    squares = (("pow", "x", 2), ("square", "x"), ("mul", "x", "x"))
-    norms = [("mul", "x", ("rsqrt", ("add", ("mean", square, "dim", 1), "eps"))) for square in squares]
-    found = _first(site, *(("mul", norm, "weight") for norm in norms), *norms)
-    if not found or not isinstance(found["eps"], float) or rank(x := found["x"]) < 2:
+def _weighted_rms_norm(site: Site, a: Any, b: Any) -> Use | None:
+    for normalised, weight in ((a, b), (b, a)):
+        fits = is_float(vector := example(weight)) and same(vector.shape, site.result.shape[-1:])
+        if fits and vector.dtype == site.result.dtype and (use := _rms_norm(site, normalised, weight)):
+            return use
+    return None
+
+
+@lowers("mul", *CASTS, first=True)
+def _bare_rms_norm(site: Site, *args: Any, **kwargs: Any) -> Use | None:
+    return _rms_norm(site, site.node, None)
+
+
+def _rms_norm(site: Site, y: Any, weight: Node | None) -> Use | None:
+    """A 16-bit value is normalised in float32, and rounded again."""
+    if not is_float(example(y)) or example(y).dtype != site.result.dtype or not same(shape(y), site.result.shape):
         return None
-    if found["dim"] not in (-1, rank(x) - 1, [-1], (-1,)) or not example(x).dtype == site.result.dtype in _WIDE:
-        return None
-    weight = example(found.get("weight"))
-    if "weight" in found and not (is_float(weight) and weight.dtype == example(x).dtype):
-        return None
-    if "weight" in found and not same(weight.shape, shape(x)[-1:]):
-        return None
-    return Use("rms_norm", x, found.get("weight"), dims=1, eps=found["eps"])
+    is_narrow = site.result.dtype not in _WIDE
+    if is_narrow:
+        rounding = y if y is site.node else site.producer(y, *CASTS)
+        y = rounding.args[0] if rounding and name_of(rounding) in CASTS else None
+    for square in (("pow", "wide", 2), ("square", "wide"), ("mul", "wide", "wide")):
+        found = _match(site, ("mul", "x", ("rsqrt", ("add", ("mean", square, "dim", 1), "eps"))), y, {})
+        if found and isinstance(found["eps"], float) and all(is_float(example(found[key])) for key in ("x", "wide")):
+            x, other = (before_widening(site, found[key], site.result.dtype) for key in ("x", "wide"))
+            is_wide = example(found["wide"]).dtype == torch.promote_types(site.result.dtype, torch.float32)
+            is_along_features = found["dim"] in (-1, rank(x) - 1, [-1], (-1,)) and rank(x) > 1
+            if x is other and is_wide and is_along_features and example(x).dtype == site.result.dtype:
+                return Use("narrow_rms_norm" if is_narrow else "rms_norm", x, weight, dims=1, eps=found["eps"])
+    return None
 
 
 @lowers("add", first=True)

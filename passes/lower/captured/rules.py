@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, fx
 
-from comet_graph.passes.lower.captured.calls import example, fixed, is_float, name_of
+from comet_graph.passes.lower.captured.calls import CASTS, example, fixed, is_float, name_of
 from comet_graph.passes.lower.captured.effects import Effects
 
 
@@ -90,6 +90,16 @@ def source_of(value: Any) -> Any:
     ):
         value = value.args[0]
     return value
+
+
+def before_widening(site: Site, x: fx.Node, dtype: torch.dtype) -> fx.Node:
+    """The value of this type that `x` is a wider copy of, or else `x`."""
+    cast = dataclasses.replace(site, shares=True).producer(x, *CASTS)
+    if cast and is_float(source := example(cast.args[0])) and source.device == example(x).device:
+        is_exact = source.dtype == dtype and dtype.itemsize < example(x).itemsize
+        if is_exact and cast not in site.effects.returned and source.requires_grad == example(x).requires_grad:
+            x = cast.args[0]  # type: ignore[assignment]
+    return source_of(x)  # type: ignore[no-any-return]
 
 
 def lowers(*names: str, first: bool = False) -> Callable[[Rule], Rule]:

@@ -301,6 +301,27 @@ def test_a_near_miss_is_no_pattern(function):
     assert not {"gelu", "rms_norm", "rotary", "silu"} & set(check(function, image()).kernels)
 
 
+def widened_once(x, weight):
+    wide = x.float()
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+@pytest.mark.parametrize("function", [rms_norm, widened_once])
+@pytest.mark.parametrize(("dtype", "kernels"), [(torch.bfloat16, []), (torch.float32, ["mul"])])
+def test_an_rms_norm_takes_in_its_casts(function, dtype, kernels):
+    x, weight = image().detach().bfloat16().requires_grad_(), torch.randn(6, dtype=dtype, requires_grad=True)
+    planned = check(function, x, weight, tolerance=0.02)
+    assert planned.kernels == ["narrow_rms_norm", *kernels] and planned(x, weight).equal(function(x, weight))
+
+
+def test_a_layer_under_autocast_skips_a_cast_that_it_would_undo():
+    def adapter(x, first, second):
+        return F.linear(F.linear(x, first).float(), second)
+
+    weights = [torch.randn(6, 6, requires_grad=True) for _ in range(2)]
+    assert check(adapter, image(), *weights, autocast=torch.bfloat16).kernels == ["linear", "linear"]
+
+
 def test_logits_with_another_reader_exist():
     def head(x, weight, labels):
         logits = F.linear(x, weight)
