@@ -77,7 +77,7 @@ def _filters(array: np.ndarray, node: ir.Node) -> str | None:
 def _are_in_order(peaks: np.ndarray) -> bool:
     steps = np.sign(np.diff(peaks))
     steps = steps[steps != 0]
-    return len(steps) >= _LEAST_STEPS and _STEPS_PER_TURN * np.count_nonzero(np.diff(steps)) <= len(steps)
+    return len(steps) >= _LEAST_STEPS and _STEPS_PER_TURN * int(np.count_nonzero(np.diff(steps))) <= len(steps)
 
 
 def _is_symmetric(taps: np.ndarray) -> bool:

@@ -119,7 +119,8 @@ class Outline(NamedTuple):
 
 @dataclass(eq=False)
 class Formula:
-    conditions: tuple[Expression, ...]
+    expression: Expression = field(repr=False)
+    conditions: tuple[Expression, ...] = field(repr=False)  # the same to attention, and simpler
     # From the batch size and the lengths: the terms that follow from those alone, on the CPU.
     on_host: Callable[[int, int, int], Terms] = field(repr=False)
 

@@ -16,7 +16,7 @@ from comet_graph.runtime.tiles import Part
 class NarrowRmsNorm(RmsNorm):
     """One launch on a GPU, for which the meta device stands. That rounds once where the written form rounds twice."""
 
-    precision = "same"
+    precision = "same"  # type: ignore[assignment]
 
     def compute(self, inputs: Inputs) -> Tensor:
         x, weight = padded(inputs, 2)

@@ -226,7 +226,8 @@ def _attention(
         shared = [key, value]
     settings = {"scale": 1 / math.sqrt(width) if scale is None else scale, "causal": int(is_causal)}
     sizes = q[0], q[-2], k[-2]
-    if mask is not None and (found := as_formula(attn_mask, sizes, site.effects)):
+    found = mask is not None and same(mask.shape[-2:], sizes[1:]) and as_formula(attn_mask, sizes, site.effects)
+    if found and found[1] != [attn_mask]:
         formula, terms = found
         if all(map(fixed, sizes)) and formula.outline_at(tuple(map(fixed, sizes))).is_causal:
             return Use("attention", query, *shared, dropout=dropout_p, **settings | {"causal": 1})

@@ -8,10 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from comet_graph.passes.lower.captured.calls import CASTS, RESHAPES, example, invoke, is_dense, name_of, same
+from comet_graph.passes.lower.captured.calls import (
+    CASTS,
+    RESHAPES,
+    example,
+    invoke,
+    is_dense,
+    name_of,
+    same,
+    tensors_of,
+)
 from comet_graph.passes.lower.captured.effects import Effects
 from comet_graph.passes.lower.captured.layout_rules import per_axis
-from comet_graph.passes.lower.captured.rules import Helper, Operand, rank, shape
+from comet_graph.passes.lower.captured.rules import Helper, Operand, Site, Use, lowers, rank, shape
 from comet_graph.runtime.kernels.mask_formula import KEY, MOST_TERMS, OPERATIONS, QUERY, Expression, Formula, Terms
 
 Axes = tuple[int, ...]  # for each axis of a value, the mask's axis, counted from the last
@@ -24,18 +33,36 @@ _FILL_POSITION = {"full": 1, "full_like": 1, "new_full": 2, "tensor": 0}
 
 
 def as_formula(mask: fx.Node, sizes: Sequence[Any], effects: Effects) -> tuple[Formula, list[Operand]] | None:
-    """None unless that spares memory. `sizes` are the batch size, and the numbers of queries and of keys."""
+    """`sizes` are the batch size, and the numbers of queries and of keys."""
     found = mask.meta.setdefault("formulas", {})  # layers share a mask, and what is worked out about it
     if (key := repr(sizes)) not in found:
-        found[key] = None
-        if not example(mask).requires_grad and rank(mask) > 1 and same(shape(mask)[-2:], sizes[1:]):
-            reader = _Reader(mask, effects)
-            expression = reader.read(mask, tuple(range(-rank(mask), 0)), mask)
-            is_stored = expression.name == "term" and _is_square(*reader.terms[0])
-            if not is_stored and reader.is_sound and len(reader.terms) <= MOST_TERMS:
-                formula = Formula(_conditions(expression), _Host(reader.terms, sizes, effects))
-                found[key] = formula, [_operand(*term) for term in reader.terms]
+        reader = _Reader(mask, effects)
+        expression = reader.read(mask, tuple(range(-rank(mask), 0)), mask)
+        formula = Formula(expression, _conditions(expression), _Host(reader.terms, sizes, effects))
+        is_sound = reader.is_sound and not example(mask).requires_grad and len(reader.terms) <= MOST_TERMS
+        found[key] = (formula, [_operand(*term) for term in reader.terms]) if is_sound else None
     return found[key]  # type: ignore[no-any-return]
+
+
+@lowers("masked_fill")
+def _filled(site: Site, input: fx.Node, mask: Any, value: float) -> Use | None:
+    return _masked(site, input, mask, float(value))
+
+
+@lowers("add", first=True)
+def _added(site: Site, input: fx.Node, other: fx.Node) -> Use | None:
+    readers = [*site.node.users, *(later for user in site.node.users for later in user.users)]
+    is_mask = "softmax" in map(name_of, readers) and rank(other) > 1 and same(shape(other)[-2:], shape(input)[-2:])
+    use = _masked(site, input, other, None) if is_mask else None
+    return use if use and use.inputs[1:] != (other,) else None
+
+
+def _masked(site: Site, scores: fx.Node, mask: fx.Node, fill: float | None) -> Use | None:
+    sizes = shape(scores)
+    if len(sizes) < 3 or not same(sizes, site.result.shape):
+        return None
+    found = as_formula(mask, (sizes[0], *sizes[-2:]), site.effects)
+    return None if found is None else Use("masked", scores, *found[1], formula=found[0], fill=fill)
 
 
 def _is_square(node: fx.Node, axes: Axes) -> bool:
@@ -52,8 +79,13 @@ class _Reader:
     def read(self, node: fx.Node, axes: Axes, reader: fx.Node) -> Expression:
         self.calls += 1
         is_plain = self.calls < _MOST_CALLS and not self.effects.is_written(node)
-        if is_plain and (found := _constant(node) or (_is_square(node, axes) and self._call(node, axes))):
+        if is_plain and (found := _constant(node)):
             return found
+        if is_plain and _is_square(node, axes) and not any(x.requires_grad for x in _tensors_read(node)):
+            known, was_sound = len(self.terms), self.is_sound
+            if (found := self._call(node, axes)) and sum(map(self._cost, self.terms[known:])) <= example(node).itemsize:
+                return found
+            self.terms, self.is_sound = self.terms[:known], was_sound
         self.is_sound &= reader is node or not self.effects.is_written(node, after=reader)
         # A kernel's inputs are on one device, and its narrowest float sets the type that it runs in.
         x, mask = example(node), example(self.mask)
@@ -62,6 +94,12 @@ class _Reader:
         if (node, axes) not in self.terms:
             self.terms.append((node, axes))
         return Expression("term", example(node).dtype, (self.terms.index((node, axes)),))
+
+    def _cost(self, term: tuple[fx.Node, Axes]) -> int:
+        """The bytes that holding a term takes, for each element of the mask."""
+        holders = (holder for memory in self.effects.memory[term[0]] for holder in self.effects.holders[memory])
+        exists_anyway = any(holder.op == "placeholder" for holder in holders)
+        return 0 if exists_anyway or not _is_square(*term) else int(example(term[0]).itemsize)
 
     def _call(self, node: fx.Node, axes: Axes) -> Expression | None:
         name = name_of(node).removesuffix("_") if node in self.effects.private else name_of(node)
@@ -96,6 +134,10 @@ class _Reader:
         if name in _LOGICAL or (has_constant and dtype.is_floating_point):  # with no axes, it wouldn't widen the other
             given = [_cast(x, dtype) if isinstance(x, Expression) else x for x in given]
         return Expression(_NAMES.get(name, name), dtype, tuple(given))
+
+
+def _tensors_read(node: fx.Node) -> list[Tensor]:
+    return [x for source in node.all_input_nodes for x in tensors_of(source)]
 
 
 def _in_order(name: str, given: list[Any]) -> tuple[Any, Any, Any]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from comet_graph.passes.lower.captured.calls import example
+from comet_graph.passes.lower.captured.calls import example, fixed
 from comet_graph.passes.lower.captured.rules import Helper, Site, Use, lowers, shape
 from comet_graph.runtime.kernels.packed import PackedLinear
 from comet_graph.runtime.tiles import WHOLE, has_data
@@ -24,6 +24,11 @@ def _packed_linear(
     if threshold is not None:
         return None  # which features are outliers depends on all the tokens
     frozen = [Helper(as_weight, (x,), example(x), shape(x), is_view=True) for x in scales]
+    rows = site.result.shape[-1]
+    if fixed(example(packed).numel() % rows) == 0:  # a layer's work is judged by the length of its weight's rows
+        packed = Helper(
+            Tensor.view, (packed, rows, -1), example(packed), (rows, example(packed).numel() // rows), is_view=True
+        )
     return Use("packed_linear", input, packed, bias, *frozen, **attributes)
 
 

@@ -125,6 +125,26 @@ def test_dropout_draws_what_it_would_with_the_whole_mask():
     assert not has_square(check(attending(padded, dropout_p=0.3), *inputs()))
 
 
+@pytest.mark.parametrize("rows", [1, 5])
+def test_written_out_attention_makes_its_mask_in_tiles(rows):
+    def attend(x, ids):
+        places = torch.arange(LENGTH)
+        scores = (x @ x.mT).tanh().masked_fill(torch.ones(LENGTH, LENGTH).triu(1) == 1, -math.inf)
+        return (scores + least_float(places[:, None], places, ids, LENGTH)).softmax(-1) @ x
+
+    planned = check(attend, *(each[-rows:] for each in inputs()))
+    opaque = [unit.nodes[0].outputs[0] for unit in planned.plans[0].units if unit.region is None]
+    assert all((annotations.shape_at(y, 1) or ()).count(LENGTH) < 2 for y in opaque)
+
+
+def test_a_mask_that_comes_from_activations_is_a_term():
+    def attend(x, ids):
+        near = (x @ x.mT) > 0
+        return F.scaled_dot_product_attention(x, x, x, near & (ids > 0)[:, None, None])
+
+    check(attend, *inputs())
+
+
 def test_a_term_that_changes_after_the_mask_is_made_changes_nothing():
     def make(q, k, ids, n):
         real = ids > 0
