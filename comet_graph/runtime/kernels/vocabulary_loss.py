@@ -33,6 +33,7 @@ class LinearCrossEntropy(Kernel):
     reduction: str = "mean"
     label_smoothing: float = 0.0
     fineness: float = 1.0  # how many times smaller than usual its tiles are
+    early: int = 1  # whether forward may find the gradients
 
     weights = (1, 2, 4)
     exact_inputs = (0, 3)
@@ -72,7 +73,7 @@ class LinearCrossEntropy(Kernel):
 
     def forward(self, part: Part, inputs: Inputs) -> Tensor:
         # float16's gradients would underflow before the loss's scale arrives.
-        early = self.has_backward and self.reduction != "none" and inputs[0].dtype != torch.float16
+        early = self.early and self.has_backward and self.reduction != "none" and inputs[0].dtype != torch.float16
         loss, *found = self._sweep(inputs, None, self.needs if early else ())
         self.found = found if early else []
         assert loss is not None

@@ -38,6 +38,7 @@ class Head:
     classes: int
     features: int
     remakes: dict[int, Program] = field(default_factory=dict)  # for logits that exist anyway, but needn't be held
+    may_be_early: bool = True
 
     def tokens_per_tile(self, tokens: int, device: str) -> int:
         worth_the_weight = min(ENOUGH_TOKENS, self.features // 2, tokens // _LEAST_TILES)
@@ -47,7 +48,8 @@ class Head:
     def finds_gradients_early(self) -> bool:
         """Those of one total differ from backward's by a factor. In float16 they would underflow before it arrives."""
         is_one_total = [total for total, flows in zip(self.totals, self.flows, strict=True) if flows] == [True]
-        return is_one_total and not self.remakes and all(each.dtype != torch.float16 for each in self.projections)
+        has_range = all(each.dtype != torch.float16 for each in self.projections)
+        return self.may_be_early and is_one_total and has_range and not self.remakes
 
 
 def head(plan: Head, *inputs: Any) -> tuple[Tensor, ...]:
@@ -241,7 +243,7 @@ def per_label(total: Tensor, labels: Tensor, weight: Tensor | None, ignore_index
 
 def vocabulary_loss(
     hidden: Tensor, matrix: Tensor, bias: Tensor | None, labels: Tensor, classes: Tensor | None, transposed: int,
-    options: dict[str, Any],
+    options: dict[str, Any], is_early: bool,
 ) -> Tensor:  # fmt: skip
     """The usual head, for which there is a kernel."""
     logits = F.linear(hidden, matrix.t() if transposed else matrix, bias)

@@ -23,17 +23,29 @@ from comet_graph.passes.lower.captured.tokenwise import Move, Rows, Step, class_
 
 Moves = tuple[Move, ...]
 
-_NORMALISING = ("softmax", "log_softmax", "logsumexp", "cross_entropy", "exp", "logsigmoid", "log_sigmoid")
+_NORMALISING = (
+    "softmax",
+    "log_softmax",
+    "logsumexp",
+    "cross_entropy",
+    "exp",
+    "logsigmoid",
+    "log_sigmoid",
+    "binary_cross_entropy_with_logits",
+)
+_MANY_CLASSES, _MUCH_WIDER = 1024, 16  # with no softmax, such a projection is still no hidden layer
 
 
 def tile_heads(graph: fx.Graph, effects: Effects, sizes: Sizes) -> bool:
     """Whether the graph has changed."""
-    if effects.is_transformed or not any(name_of(node) in _NORMALISING for node in graph.nodes):
+    if effects.is_transformed:
         return False
     heads = _Heads(graph, effects, sizes)
     groups = [group for nodes in heads.components() for group in heads.groups(nodes)]
-    for group in groups:
-        heads.replace(group)
+    weights = [heads.trained_weights(group) for group in groups]
+    for index, group in enumerate(groups):
+        # A gradient that is found in forward is held until backward, so only a weight's last head may do that.
+        heads.replace(group, all(map(weights[index].isdisjoint, weights[index + 1 :])))
     exits = {node for group in groups for node in group}
     for node in reversed(heads.steps if groups else ()):
         if not node.users and node not in exits:
@@ -43,8 +55,8 @@ def tile_heads(graph: fx.Graph, effects: Effects, sizes: Sizes) -> bool:
 
 @lowers("vocabulary_loss")
 def _usual_head(site: Site, *args: Any) -> Use:
-    *inputs, transposed, options = args
-    return Use("linear_cross_entropy", *inputs, transposed=transposed, **options)
+    *inputs, transposed, options, is_early = args
+    return Use("linear_cross_entropy", *inputs, transposed=transposed, early=int(is_early), **options)
 
 
 class _Heads:
@@ -75,8 +87,19 @@ class _Heads:
         for node, step in self.steps.items():
             links.add_edges_from((node, x.node) for x in step.rows if self.is_inner(x, step))
         for nodes in sorted(nx.connected_components(links), key=lambda nodes: min(map(self.place, nodes))):
-            if any(name_of(node) in _NORMALISING for node in nodes):
+            if any(name_of(node) in _NORMALISING or self._has_vocabulary(node) for node in nodes):
                 yield sorted(nodes, key=self.place)
+
+    def _has_vocabulary(self, node: fx.Node) -> bool:
+        step = self.steps[node]
+        if step.function is not None or node in self.whole:
+            return False
+        features, classes = (self.sizes.at(size) for size in (step.rows[0].width, shape(node)[-1]))
+        return classes >= max(_MANY_CLASSES, _MUCH_WIDER * features)
+
+    def trained_weights(self, exits: Sequence[fx.Node]) -> set[fx.Node]:
+        layers = (self.steps[node] for node in _Program(self, exits).calls if self.steps[node].function is None)
+        return {layer.args[1] for layer in layers if example(layer.args[1]).requires_grad}
 
     def groups(self, nodes: Sequence[fx.Node]) -> list[list[fx.Node]]:
         """Exits that one sweep serves: they see the same tokens, and all that they read exists before the first."""
@@ -114,11 +137,11 @@ class _Heads:
         writes = [self.last_write.get(storage_of(y), -1) for y in tensors_of(x)]
         return any(place >= since for place in (*writes, *map(self.place, self.effects.writers_of(x))))
 
-    def replace(self, exits: Sequence[fx.Node]) -> None:
+    def replace(self, exits: Sequence[fx.Node], is_early: bool) -> None:
         first, program = exits[0], _Program(self, exits)
-        if len(exits) == 1 and self._use_kernel(first, program):
+        if len(exits) == 1 and self._use_kernel(first, program, is_early):
             return
-        plan, tokens = program.head(), program.tokens
+        plan, tokens = program.head(is_early), program.tokens
         inputs = [self._input(first, x, moves, tokens) for x, moves in program.inputs]
         columns = tuple(self._column(node, tokens) for node in exits)
         call = self._insert(first, head_tiles.head, (plan, *inputs), columns)
@@ -130,7 +153,7 @@ class _Heads:
             function, *args = step.total or (head_tiles.by_token, tokens_of(shape(node), step.axis), step.axis)
             self._redefine(node, function, (column, *args))
 
-    def _use_kernel(self, node: fx.Node, program: "_Program") -> bool:
+    def _use_kernel(self, node: fx.Node, program: "_Program", is_early: bool) -> bool:
         """For one projection and its cross-entropy, with nothing between but a cast to float32."""
         step = self.steps[node]
         if step.function is not class_loss or name_of(node) != "cross_entropy" or program.given:
@@ -154,7 +177,7 @@ class _Heads:
             targets = self._insert(node, torch.flatten, (targets,), _empty(example(targets), [program.tokens]))
         reduction = "none" if step.total is None else "sum" if step.total[0] is head_tiles.divided else "mean"
         rows = self._input(node, *program.inputs[0], program.tokens)
-        args = (rows, weight, bias, targets, classes, transposed, options | {"reduction": reduction})
+        args = (rows, weight, bias, targets, classes, transposed, options | {"reduction": reduction}, is_early)
         self._redefine(node, head_tiles.vocabulary_loss, args)
         return True
 
@@ -224,7 +247,7 @@ class _Program:
     def is_worthwhile(self) -> bool:
         return not self.given or any(name_of(node) in _NORMALISING for node in self.calls)
 
-    def head(self) -> Head:
+    def head(self, is_early: bool) -> Head:
         steps, remakes = self.heads.steps, {}
         flows = [example(node).requires_grad for node in self.exits]
         wide = [node for node, _ in self.made if steps[node].is_wide]
@@ -237,7 +260,7 @@ class _Program:
         weights = [shape(self.inputs[each.weight][0])[1 - each.transposed] for each in self.projections]  # type: ignore[arg-type]
         totals = [steps[node].total is not None for node in self.exits]
         features = max(map(self.heads.sizes.at, weights), default=classes)
-        return Head(self.function(), self.projections, list(rows), totals, flows, classes, features, remakes)
+        return Head(self.function(), self.projections, list(rows), totals, flows, classes, features, remakes, is_early)
 
     def spares_memory(self, known: int, classes: int) -> bool:
         heads = self.heads

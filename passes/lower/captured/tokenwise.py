@@ -33,6 +33,7 @@ from comet_graph.passes.lower.captured.rules import rank, shape
 
 Move = tuple[Literal["index", "reshape", "permute"], tuple[Any, ...]]  # on the axes of the tokens
 
+_PAIRS = ("max", "min", "topk")  # of values and indices
 _LONGEST = 64  # calls in a row; a longer chain is a network's residual stream
 
 
@@ -234,10 +235,8 @@ def _transpose(call: _Call, input: Any, *dims: Any) -> Step | None:
 
 @_rule("getitem")
 def _index(call: _Call, input: Any, index: Any) -> Step | None:
-    if name_of(input) in ("max", "min") and (pair := call.known(input)) and not is_dense(example(input)):
-        name = ("a" if index == 0 else "arg") + name_of(input)
-        is_alike = index == 1 or (index == 0 and not call.result.requires_grad)  # they share a tie's gradient otherwise
-        return _reduced(call, name if is_alike else _extreme, pair.args[0], *([] if is_alike else [name_of(input)]))
+    if name_of(input) in _PAIRS and (pair := call.known(input)) and type(index) is int:
+        return _reduced(call, _one_of, pair.args[0], name_of(input), index, **pair.kwargs)
     if not (x := call.source(input)):
         return None
     if (entries := per_axis(index, rank(input), may_vary=True)) is None:
@@ -276,8 +275,8 @@ def _picked(x: Tensor, labels: Tensor) -> Tensor:
     return x.gather(1, torch.where(labels < 0, labels + x.shape[1], labels))
 
 
-def _extreme(x: Tensor, name: str, dim: int, keepdim: bool) -> Tensor:
-    return getattr(x, name)(dim, keepdim)[0]  # type: ignore[no-any-return]
+def _one_of(x: Tensor, name: str, index: int, dim: int, keepdim: bool, **options: Any) -> Tensor:
+    return getattr(x, name)(dim=dim, **options or {"keepdim": keepdim})[index]  # type: ignore[no-any-return]
 
 
 @_rule("max", "min")
@@ -285,6 +284,12 @@ def _pair(call: _Call, input: Any, dim: Any, keepdim: bool = False) -> Step | No
     """Stands between the logits and the values or indices that are taken from it."""
     x = call.classes(input, dim)
     return _moved(x, x.axis, None) if x else None
+
+
+@_rule("topk")
+def _largest(call: _Call, input: Any, k: Any, dim: Any = -1, largest: bool = True) -> Step | None:
+    step = _pair(call, input, dim)
+    return dataclasses.replace(step, kwargs={"k": k, "largest": largest}) if step and type(k) is int else None
 
 
 @_rule("softmax", "log_softmax")
@@ -360,24 +365,29 @@ def class_loss(x: Tensor, target: Tensor, weight: Any, name: str, dtype: torch.d
     return getattr(F, name)(x.to(dtype), target, weight, reduction="none", **options)[:, None]  # type: ignore[no-any-return]
 
 
-@_rule("kl_div")
-def _divergence(
-    call: _Call, input: Any, target: Any, size_average: Any = None, reduce: Any = None, reduction: str = "mean",
-    log_target: bool = False,
-) -> Step | None:  # fmt: skip
-    source = call.source(input) or call.source(target)
-    if not source or size_average is not None or reduce is not None or not same(shape(input), shape(target)):
+@_rule("kl_div", "binary_cross_entropy_with_logits", "mse_loss")
+def _elementwise_loss(call: _Call, *args: Any, **kwargs: Any) -> Step | None:
+    if call.node.target is not getattr(F, call.name):
         return None
-    args = (*(Rows(x, source.like, source.axis) for x in (input, target)), call.result.dtype, log_target)
-    if reduction == "none":
-        return Step(_kl_div, args, source.axis)
-    count = {"sum": 1, "batchmean": source.like[0]}.get(reduction, math.prod(source.like))
-    return Step(_summed_kl_div, args, None, reduces=True, total=(head_tiles.divided, count, call.result.dtype))
+    given = dict(inspect.signature(call.node.target).bind(*args, **kwargs).arguments)
+    x, target, reduction = given.pop("input"), given.pop("target"), given.pop("reduction", "mean")
+    source, dtype = call.source(x) or call.source(target), call.result.dtype
+    if not source or not same(shape(x), shape(target)):
+        return None
+    if any(given.get(key) is not None for key in ("size_average", "reduce", "weight")):
+        return None
+
+    def cut(each: Any) -> Any:
+        return Rows(each, source.like, source.axis) if isinstance(each, fx.Node) else each
+
+    step = Step(_losses, (cut(x), cut(target), call.name, dtype, reduction != "none"), source.axis)
+    step.kwargs = {key: cut(each) for key, each in given.items()}
+    if reduction != "none":
+        count = {"sum": 1, "batchmean": source.like[0]}.get(reduction, math.prod(source.like))
+        step.axis, step.reduces, step.total = None, True, (head_tiles.divided, count, dtype)
+    return step
 
 
-def _kl_div(x: Tensor, target: Tensor, dtype: torch.dtype, log_target: bool) -> Tensor:
-    return F.kl_div(x.to(dtype), target.to(dtype), reduction="none", log_target=log_target)
-
-
-def _summed_kl_div(*args: Any) -> Tensor:
-    return _summed(_kl_div(*args))
+def _losses(x: Tensor, target: Tensor, name: str, dtype: torch.dtype, sums: bool, **options: Any) -> Tensor:
+    losses = getattr(F, name)(x.to(dtype), target.to(dtype), reduction="none", **options)
+    return _summed(losses) if sums else losses

@@ -113,6 +113,16 @@ def a_row_at_a_time(s, h, y):
     return logits.gather(-1, y[..., None])[..., 0] - torch.stack([logits[row].logsumexp(-1) for row in range(2)]).sum(0)
 
 
+def many_labels_and_the_top_few(s, h, y):
+    logits = s.head(h)
+    loss = F.binary_cross_entropy_with_logits(logits, s.up(h[..., :2]).sigmoid(), pos_weight=s.prior.detach().abs())
+    return loss, *logits.topk(3)
+
+
+def in_the_users_own_chunks(s, h, y):
+    return sum(loss(s.head(part), labels) for part, labels in zip(h.chunk(3, 1), y.chunk(3, 1), strict=True))
+
+
 def every_label_ignored(s, h, y):
     return loss(s.head(h) * 2, y * 0 - 100)
 
@@ -126,6 +136,7 @@ HEADS = [
     soft_cap, adapter_with_dropout, learnt_temperature_and_prior, chosen_tokens, logsumexp_less_the_chosen,
     z_loss_entropy_and_accuracy, written_out_softmax, classes_in_the_middle, transposed_for_the_loss, scaled_in_place,
     padded_and_banned_words, distilled, a_row_at_a_time, every_label_ignored, fed_by_its_own_mean,
+    many_labels_and_the_top_few,
 ]  # fmt: skip
 
 
@@ -160,6 +171,16 @@ def test_nor_do_they_exist_without_gradients(score):
 def test_exits_share_a_sweep_and_the_usual_head_has_its_kernel():
     assert check(Scored(logsumexp_less_the_chosen), *batch()).opaque.count("head") == 1
     assert "linear_cross_entropy" in check(Scored(transposed_for_the_loss), *batch()).kernels
+
+
+def test_only_a_weights_last_head_holds_its_gradient_until_backward():
+    steps = [region.steps[0] for region in check(Scored(in_the_users_own_chunks), *batch()).plans[0].regions]
+    assert [step.attributes["early"] for step in steps if step.kernel == "linear_cross_entropy"] == [0, 0, 1]
+
+
+def test_a_sum_over_very_many_classes_needs_no_softmax():
+    x, weight = torch.randn(40, 3, requires_grad=True), torch.randn(1024, 3, requires_grad=True)
+    assert "head" in check(lambda x, weight: F.linear(x, weight).tanh().square().mean(-1), x, weight).opaque
 
 
 def returned(s, h, y):
