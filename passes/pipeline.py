@@ -19,6 +19,7 @@ from comet_graph.ir.editing import Editor, prune
 from comet_graph.ir.plan import Plan
 from comet_graph.passes.analysis.infer_sizes import infer_sizes
 from comet_graph.passes.analysis.tracing import Tracer
+from comet_graph.passes.lower.captured.attention_dropout import tile_attention_dropout
 from comet_graph.passes.lower.captured.convert import convert
 from comet_graph.passes.lower.onnx.assume_autocast import assume_autocast
 from comet_graph.passes.lower.onnx.drop_unused_constants import drop_unused_constants
@@ -221,4 +222,5 @@ def plan_captured(
     """
     model, batch = run(convert, module, names or {}, scope, sizes or {})
     plan = Plan(model, dataclasses.replace(settings, batch=batch), batch, tile_batch=batch, is_partial=True)
+    run(tile_attention_dropout, plan)
     return schedule(plan)

@@ -33,6 +33,7 @@ from comet_graph.runtime.kernels.mask_formula import (
     piece_of,
     value_of,
 )
+from comet_graph.runtime.kernels.score_dropout import ScoreDropout
 from comet_graph.runtime.tiles import WHOLE, Part, Span, cut, has_data, joined, least_tile_bytes, shifted, split
 
 _IS_ENABLED = {
@@ -43,11 +44,13 @@ _IS_ENABLED = {
 }
 _LEAST_QUERIES = {"cpu": 128}  # in a piece, by device type
 _LEAST_QUERIES_ELSEWHERE = 512
+_LEAST_WITH_SCORES = 64
 
 
 class _Piece(NamedTuple):
     """One fused call, for which a mask is made."""
 
+    rows: Span | None
     queries: Span
     keys: Span
     conditions: Sequence[Expression]
@@ -75,6 +78,7 @@ class Attention(Kernel):
     causal: int
     dropout: float
     formula: Formula | None = None
+    dropout_bits: int = 0  # if dropout is drawn beforehand: its bits for each element of the output
 
     exact_inputs = tuple(range(3, 3 + MOST_TERMS))
     cheap = False
@@ -83,13 +87,25 @@ class Attention(Kernel):
     plain_keeps = "both"
 
     def __post_init__(self) -> None:
-        self.indivisible = self.dropout > 0  # only one call for everything draws what plain PyTorch would
+        # Only one fused call for everything draws what plain PyTorch would.
+        self.indivisible = self.dropout > 0 and not self.dropout_bits
+        self.drawn: ScoreDropout | None = None
         self.random_state: Tensor | None = None
         self.backend: SDPBackend | None = None  # each draws another mask from the same state
         self.replayed: _Replayed | None = None  # the last, for as long as backward holds its inputs
 
     def reads(self, needs: Sequence[bool]) -> Sequence[int]:
         return range(len(needs))
+
+    def mask_bits(self) -> int:
+        return self.dropout_bits
+
+    def mask_bytes(self) -> int:
+        return 0 if self.drawn is None else self.drawn.bits.numel()
+
+    def begin(self, inputs: Inputs, parts: Sequence[Part]) -> None:
+        if self.dropout_bits and self.training:
+            self.drawn = ScoreDropout((*self.shapes[0][:-1], self.shapes[1][-2]), self.dropout)
 
     def output_shape(self, shapes: Sequence[Shape]) -> Shape:
         query, _, value = shapes[:3]
@@ -109,7 +125,7 @@ class Attention(Kernel):
         return _in_rows(tensor)
 
     def forward(self, part: Part, inputs: Inputs) -> Tensor:
-        if self.has_backward and self.training and self.dropout and not inputs[0].is_meta:
+        if self.has_backward and self.training and self.indivisible and not inputs[0].is_meta:
             self.random_state = _random_state(inputs[0].device)
         return self._on_tile(part, inputs)
 
@@ -118,7 +134,7 @@ class Attention(Kernel):
 
     def replay(self, part: Part, inputs: Inputs) -> Tensor:
         """Where a block is replayed, its attention's backward soon follows, and needn't run forward once more."""
-        holds_scores = any(self.needs[3:]) or (inputs[0].is_cpu and self.random_state is not None)
+        holds_scores = any(self.needs[3:]) or (inputs[0].is_cpu and self.dropout > 0)
         if holds_scores or not any(self.needs) or len(self._pieces(part, inputs)) > 1:
             return self._again(part, inputs)
         leaves, result = self._recorded(part, inputs, self.needs)
@@ -195,8 +211,8 @@ class Attention(Kernel):
             conditions, is_causal = formula.outline(terms, (start, stop), length)
         else:
             conditions, is_causal = formula.outline_at(self._sizes)
-        if self.training and self.dropout:
-            return [_Piece((start, stop), (0, length), conditions, is_causal)]
+        if self.training and self.indivisible:
+            return [_Piece(part.rows, (start, stop), (0, length), conditions, is_causal)]
         pieces = []
         for own in split(stop - start, self._queries_per_piece(inputs, conditions, is_causal, start)):
             queries, keys = shifted(own, -start), (0, min(own[1] + start, length) if is_causal else length)
@@ -204,7 +220,7 @@ class Attention(Kernel):
                 keys = formula.keys([piece_of(x, -2, own) for x in terms], queries, length)
             elif formula and conditions:
                 keys = formula.keys_at(self._sizes, queries)
-            pieces.append(_Piece(queries, keys, conditions, is_causal))
+            pieces.append(_Piece(part.rows, queries, keys, conditions, is_causal))
         return pieces
 
     def _queries_per_piece(self, inputs: Inputs, conditions: Sequence[Expression], is_causal: bool, start: int) -> int:
@@ -215,6 +231,8 @@ class Attention(Kernel):
             is_square = QUERY in leaves or any(x.shape[-2:-1] not in ((), (1,)) for x in used)
         else:  # only a GPU has a causal kernel for queries that don't start at the first
             is_square = is_causal and bool(used or (start and device not in ("cuda", "meta")))
+        if self.drawn is not None:  # the scores exist
+            return max(least_tile_bytes(device) // (4 * query.shape[:-2].numel() * key.shape[-2]), _LEAST_WITH_SCORES)  # type: ignore[no-any-return]
         if not is_square:
             return max(query.shape[-2], 1)  # type: ignore[no-any-return]
         rows, heads = (max([1, *(x.shape[axis] for x in used if x.dim() >= -axis)]) for axis in (-4, -3))
@@ -234,14 +252,16 @@ class Attention(Kernel):
             mask = torch.atleast_2d(functools.reduce(operator.and_, found))
             mask = mask.expand(*mask.shape[:-1], key.shape[-2])
             mask = mask if mask.dtype == torch.bool else mask.to(query.dtype)
-        if not piece.is_causal or (mask is None and not start):
-            return self._attend(query, key, value, mask, piece.is_causal)
-        if mask is None and query.is_cuda:
-            return self._attend(query, key, value, _lower_right(query.shape[-2], key.shape[-2]), False)
-        seen = query.new_ones((query.shape[-2], key.shape[-2]), dtype=torch.bool).tril_(start)
-        if mask is not None:
-            seen = seen & mask if mask.dtype == torch.bool else torch.where(seen, mask, -torch.inf)
-        return self._attend(query, key, value, seen, False)
+        if piece.is_causal and (mask is not None or self.drawn or (start and not query.is_cuda)):
+            seen = query.new_ones((query.shape[-2], key.shape[-2]), dtype=torch.bool).tril_(start)
+            if mask is not None:
+                seen = seen & mask if mask.dtype == torch.bool else torch.where(seen, mask, -torch.inf)
+            mask = seen
+        elif piece.is_causal and start:
+            mask = _lower_right(query.shape[-2], key.shape[-2])
+        if self.drawn is not None:
+            return self.drawn.attend(query, key, value, mask, self.scale, piece[:3])
+        return self._attend(query, key, value, mask, piece.is_causal and mask is None)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
         grouped = query.dim() == key.dim() == 4 and key.shape[1] < query.shape[1]

@@ -25,6 +25,7 @@ _GATES: dict[str, list[Pattern]] = {
     "tanh": [("add", 1, ("tanh", inner)) for inner in _CUBIC],
 }
 _KEYWORDS = {"mean": ("dim", "keepdim"), "cat": ("dim",)}
+_LOW_RANK = 8  # times fewer features than its result has
 _WIDE = (torch.float32, torch.float64)
 
 
@@ -102,6 +103,19 @@ def _rms_norm(site: Site, y: Any, weight: Node | None) -> Use | None:
             if x is other and is_wide and is_along_features and example(x).dtype == site.result.dtype:
                 return Use("narrow_rms_norm" if is_narrow else "rms_norm", x, weight, dims=1, eps=found["eps"])
     return None
+
+
+@lowers("mul", first=True)
+def _scaled_adapter(site: Site, input: Node, factor: float) -> Use | None:
+    """A low-rank adapter's scale goes on the few features before its second layer."""
+    layer = site.producer(input, "linear")
+    if layer is None or layer.kwargs or any(layer.args[2:]) or not math.isfinite(factor) or factor in (0, 1):
+        return None
+    x, weight = layer.args[:2]
+    is_narrow = _LOW_RANK * (fixed(shape(x)[-1]) or math.inf) <= (fixed(site.result.shape[-1]) or 0)  # type: ignore[arg-type]
+    if not is_narrow or rank(weight) != 2 or site.result.dtype == torch.float16:  # type: ignore[arg-type]
+        return None  # in float16 that could overflow
+    return Use("linear", Use("affine", x, scale=factor), weight, None, transposed=0)  # type: ignore[arg-type]
 
 
 @lowers("add", first=True)

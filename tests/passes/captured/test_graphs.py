@@ -322,6 +322,14 @@ def test_a_layer_under_autocast_skips_a_cast_that_it_would_undo():
     assert check(adapter, image(), *weights, autocast=torch.bfloat16).kernels == ["linear", "linear"]
 
 
+def test_an_adapter_is_scaled_where_it_is_narrow():
+    def adapter(x, down, up):
+        return F.linear(F.linear(x, down), up) * 0.3
+
+    weights = [torch.randn(shape, requires_grad=True) for shape in ((2, 6), (16, 2))]
+    assert check(adapter, image(), *weights).kernels == ["linear", "affine", "linear"]
+
+
 def test_logits_with_another_reader_exist():
     def head(x, weight, labels):
         logits = F.linear(x, weight)

@@ -121,8 +121,12 @@ def test_keys_outside_a_window_are_skipped(calls):
     assert max(keys for keys, _ in calls) == 3 + 4
 
 
-def test_dropout_draws_what_it_would_with_the_whole_mask():
-    assert not has_square(check(attending(padded, dropout_p=0.3), *inputs()))
+@pytest.mark.parametrize(("make", "rows", "device"), [(padded, 5, "cpu"), (causal, 1, "cpu"), (window, 5, "cuda")])
+def test_dropout_draws_what_it_would_with_the_whole_mask(make, rows, device, monkeypatch):
+    monkeypatch.setattr(attention, "_LEAST_WITH_SCORES", 4)
+    planned = check(attending(make, dropout_p=0.3), *(each[:rows] for each in inputs()), device=device)
+    (step,) = (step for region in planned.plans[0].regions for step in region.steps if step.kernel == "attention")
+    assert not has_square(planned) and step.prototype.indivisible == (device != "cpu")
 
 
 @pytest.mark.parametrize("rows", [1, 5])
