@@ -1,5 +1,6 @@
-"""Opens modules that release 776c015 pickled whole. Those pickles name its internal classes.
+"""Turns what earlier releases stored into today's formats.
 
+The modules that release 776c015 pickled whole name its internal classes.
 Such objects are only ever read as bags of attributes, and turned into today's plain data. So any of the classes may
 move, change or go. One that keeps its name must not gain `__slots__`, a `__setstate__` or required tuple fields.
 """
@@ -9,7 +10,7 @@ import importlib.util
 import re
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 # By module of comet_graph. None of these modules exists any longer.
@@ -122,3 +123,31 @@ def _noise_state(noise: dict[str, Any]) -> dict[str, Any]:
             "samples": {k: base64.b64encode(x.astype("<f4").tobytes()).decode() for k, x in found["samples"].items()},
         }
     return state
+
+
+def current_compression_state(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    if state.get("version") == 1:
+        state = _state_2_from_1(state)
+    return _state_3_from_2(state) if state.get("version") == 2 else state
+
+
+def _state_2_from_1(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 1 counted pairs of steps. A pair that it had only begun is probed again."""
+    old = state["noise"]
+    noise = {"pending": old["pending"] and old["pending"] + 1, "next_step": old["next_step"], "last_ending": "UNKNOWN"}
+    noise |= {"shares": old["shares"], "earlier": old["shares"], "emphasis": {}, "elements": {}, "smooth": []}
+    noise |= {"audit": {"distrusted": [], "latest": []}, "round": [], "open": None}
+    bounds = {name: [*bound, None, False] for name, bound in state["bounds"].items()}
+    return {**state, "version": 2, "bounds": bounds, "given_up": [], "noise": noise}
+
+
+def _state_3_from_2(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 2 checked samples. Where that check distrusted the prediction, the bound may get no looser."""
+    noise = dict(state["noise"])
+    checked = noise.pop("audit")
+    edges = {edge for weight, edge, *_ in checked["latest"] if weight in checked["distrusted"]}
+    limits = {name: bound[0] for name, bound in state["bounds"].items() if name in edges}
+    noise["round"] = [step | {"squares": {}} for step in noise["round"]]
+    noise |= {"open": noise["open"] and noise["open"] | {"squares": {}}, "spreads": {}}
+    audits = {"runs": {}, "due": {}, "sizes": {}, "limits": limits, "measured": {}, "unrepeatable": [], "zeros": []}
+    return {**state, "version": 3, "noise": noise, "audits": audits}

@@ -58,8 +58,10 @@ from comet_graph.passes.prepare.simplify_nodes import simplify_nodes
 from comet_graph.passes.prepare.untie_weights import untie_weights
 from comet_graph.passes.prepare.upgrade_opset import upgrade_opset
 from comet_graph.passes.prepare.warn_folded_batch_norm import warn_folded_batch_norm
+from comet_graph.passes.schedule.cap_errors import cap_errors
 from comet_graph.passes.schedule.choose_actions import choose_actions
 from comet_graph.passes.schedule.choose_tiles import choose_tiles
+from comet_graph.passes.schedule.find_fragile import find_fragile
 from comet_graph.passes.schedule.find_readers import find_readers
 from comet_graph.passes.schedule.fit_budget import fit_budget
 from comet_graph.passes.schedule.form_regions import form_regions
@@ -190,11 +192,13 @@ def lower(prepared: ir.Model) -> ir.Model:
 def schedule(plan: Plan) -> Plan:
     """Fill in, and return, a plan that so far holds only a lowered graph, its settings and its batch size."""
     run(pool_before_relu, plan.model)
+    run(find_fragile, plan)
     run(choose_tiles, plan)
     run(form_regions, plan)
     run(find_readers, plan)
     run(choose_actions, plan)
     run(fit_budget, plan)
+    run(cap_errors, plan)
     return plan
 
 

@@ -67,8 +67,7 @@ class _Watcher:
         if not value.numel():
             return
         check = self.edges.setdefault(code.name, EdgeCheck(code.name))
-        value = code.turned(part, value)
-        grid, packed = code.grid(part, value), code.chunks.items[part]
+        grid, packed, value = code.grid(part, value), code.chunks.items[part], code.turned(part, value)
         decoded = codec.decode(packed)
         step_size, origin = (_broadcast(each, value) for each in (grid.step, grid.origin))
         is_open = (value - origin) * step_size.sign() > 0

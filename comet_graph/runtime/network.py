@@ -1,6 +1,7 @@
 """The base class of generated models."""
 
 import contextlib
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -16,10 +17,12 @@ from comet_graph.runtime.bounds.manager import Manager, Pass
 from comet_graph.runtime.parts import Part, parts_in, restore_from_metadata, with_compression_state
 from comet_graph.runtime.running_statistics import AllBatchNorms
 from comet_graph.runtime.spec import Budget, Constant, Edge, Input, Policy
+from comet_graph.runtime.steps.audited import AuditedGraph
 from comet_graph.runtime.steps.saved import SavedValues
 from comet_graph.runtime.steps.tape import Tape
 
 _ALL_EXACT = {"*": 0.0}  # as the first release's models expect, and as a budget's plan allows for
+_GRAPHS: "weakref.WeakKeyDictionary[Network, dict[bool, AuditedGraph]]" = weakref.WeakKeyDictionary()  # by mode
 
 
 class Network(nn.Module):
@@ -71,13 +74,18 @@ class Network(nn.Module):
         tape = Tape(self.edges, saved, self.training, self.budget, batch)
         steered = self.training and "_batch_norms" in self.__dict__
         with self._batch_norms.updating() if steered else contextlib.nullcontext():
-            result = self.compute(tape, self.tensors(), *inputs)
-        saved.collect("output", result if isinstance(result, tuple) else (result,))
+            results = _audited_graph(self).run(self._results, tape, (*inputs, *self.tensors().values()))
         saved.finish(lambda: (*inputs, *self.buffers()))
-        if any(x.dim() in (4, 5) and not x.is_contiguous() for x in inputs):
-            return result
-        # Regions work in channels-last, but a caller who passed plain tensors may want to `view` the result.
-        return tuple(y.contiguous() for y in result) if isinstance(result, tuple) else result.contiguous()
+        if not any(x.dim() in (4, 5) and not x.is_contiguous() for x in inputs):
+            # Regions work in channels-last, but a caller who passed plain tensors may want to `view` the result.
+            results = tuple(y.contiguous() for y in results)
+        return results if len(results) > 1 else results[0]
+
+    def _results(self, tape: Tape, arguments: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        count = len(self.inputs)
+        weights = dict(zip((*self._on_host, *self._places), arguments[count:], strict=True))
+        result = self.compute(tape, weights, *arguments[:count])
+        return result if isinstance(result, tuple) else (result,)
 
     def _comet_part(self) -> Part:
         return Part(self._comet, self.tensors)
@@ -177,6 +185,15 @@ class Network(nn.Module):
         return (
             f"{type(self).__name__}({list(self.input_names)} -> {list(self.output_names)}, policy={self.policy.name!r})"
         )
+
+
+def _audited_graph(net: Network) -> AuditedGraph:
+    graphs = _GRAPHS.setdefault(net, {})
+    if net.training not in graphs:
+        written = [name for name, role in net.weight_roles.items() if role == "buffer"]
+        names = (*net.input_names, *net._on_host, *net._places)
+        graphs[net.training] = AuditedGraph("train" if net.training else "eval", names, net.input_names, written)
+    return graphs[net.training]
 
 
 def _state_keys(names: Iterable[str]) -> dict[str, str]:

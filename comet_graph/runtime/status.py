@@ -21,7 +21,7 @@ class EdgeReport:
     predicted_noise: float | None  # the largest noise share among the weights that the edge affects
     coder: str | None
     history: Sequence[Moment]
-    measured_noise: float | None = None  # the same share as the last probe measured it
+    measured_noise: float | None = None  # the same share as the last audit measured it
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def report_of(parts: Mapping[str, Part]) -> Report:
 
 
 def _edges_of(manager: Manager) -> list[EdgeReport]:
-    predicted, measured = manager.noise.predicted(manager.bounds), manager.noise.measured()
+    predicted, measured = manager.noise.predicted(manager.bounds), manager.noise.by_edge(manager.audits.measured)
     edges = []
     for name, (raw, stored) in manager.usage.items():
         edge, bound = manager.edges.get(name), manager.bounds.get(name)

@@ -1,5 +1,6 @@
 """A captured graph's plan, as a list of calls that is worked out once and replayed on every step."""
 
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,8 +11,10 @@ from torch import Tensor, fx
 from comet_graph.ir.plan import Plan, Unit
 from comet_graph.passes.lower.captured.calls import caller
 from comet_graph.runtime.spec import Region
+from comet_graph.runtime.steps.audited import AuditedGraph
 from comet_graph.runtime.steps.saved import LEAST_BYTES
 from comet_graph.runtime.steps.tape import Tape
+from comet_graph.wrapping.replays import SAVED
 
 
 class _Line(NamedTuple):
@@ -33,8 +36,22 @@ class Program:
         last_use = {name: line for line in self.lines for name in (*line.inputs, *line.outputs)}
         for name in last_use.keys() - set(self.results):
             last_use[name].dead.append(name)
+        # Plans that store the same values, such as those for other sizes, share one schedule of audits.
+        names = "\n".join(sorted([*self.edges, *(line.outputs[0] for line in self.lines if line.region is None)]))
+        key = f"{zlib.crc32(names.encode(errors='replace')):08x}"
+        self.audited = AuditedGraph(key, self.arguments, _names(graph.inputs), graph.meta["written"])
 
     def run(self, tape: Tape, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        return self.audited.run(self._run_on, tape, arguments)
+
+    def _run_on(self, tape: Tape, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        token = SAVED.set(tape.saved)
+        try:
+            return self._results(tape, arguments)
+        finally:
+            SAVED.reset(token)
+
+    def _results(self, tape: Tape, arguments: Sequence[Any]) -> tuple[Any, ...]:
         values = dict(zip(self.arguments, arguments, strict=True))
         if self.counters:
             torch._foreach_add_([values[name] for name in self.counters], 1)
@@ -49,9 +66,7 @@ class Program:
             if region is None and (type(result) is tuple or _may_have_saved_much(result)):
                 tape.saved.collect(outputs[0], result if type(result) is tuple else (result,))
             del result
-        results = tuple(values[name] for name in self.results)
-        tape.saved.collect("output", results)
-        return results
+        return tuple(values[name] for name in self.results)
 
 
 def _may_have_saved_much(result: Any) -> bool:

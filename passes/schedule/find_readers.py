@@ -21,6 +21,7 @@ def find_readers(plan: Plan) -> None:
     reasons |= {str(y.name): "the caller holds the output" for y in graph.outputs}
     if plan.is_partial:  # an activation at a graph break, or in a cache of keys, is soon let go
         reasons = {name: reason for name, reason in reasons.items() if name not in plan.differentiated}
+    reasons = graph.meta["fragile"] | reasons
     for node in graph:
         if is_kernel(node):
             read, exact = _kernel_reads(node, plan)

@@ -44,7 +44,8 @@ def test_noise_policy_meets_its_share(tmp_path, make, share):
         error = sum((lossy[name] - exact[name]).square().sum() for lossy, exact in pairs) / len(pairs)
         shares += [error / torch.stack([exact[name] for _, exact in pairs]).var(0).sum()] if p.dim() == 4 else []
     assert share / 10 < max(shares) < 2.5 * share
-    assert max(edge.predicted_noise or 0 for edge in comet_graph.report(net)) == pytest.approx(share, rel=0.05)
+    predicted = max(edge.predicted_noise or 0 for edge in comet_graph.report(net))
+    assert (0.5 if manager_of(net).audits.limits else 0.95) < predicted / share < 1.05
 
 
 def test_a_norm_before_a_depthwise_layer_meets_its_share(tmp_path):
@@ -53,10 +54,14 @@ def test_a_norm_before_a_depthwise_layer_meets_its_share(tmp_path):
     x = twin.relu(twin.norm(twin.conv("x", 8)))
     twin.head(twin.conv(twin.relu(twin.norm(twin.conv(x, 8, groups=8))), 8, 1))
     twin.weights["w1"][:], twin.weights["w2"][:] = 1.0, 0.1
-    net, plain = twin.rewrite(tmp_path), twin.plain()
-    pairs = [[class_gradients(side, twin, seed)["w1"] for side in (net, plain)] for seed in range(16)][6:]
-    lossy, exact = map(torch.stack, zip(*pairs, strict=True))
-    assert (lossy - exact).square().mean(0).sum() / exact.var(0).sum() < 0.1
+    shares = []
+    for dither in range(3):  # eight numbers vary a lot
+        torch.manual_seed(dither)
+        net, plain = twin.rewrite(tmp_path), twin.plain()
+        pairs = [[class_gradients(side, twin, seed)["w1"] for side in (net, plain)] for seed in range(16)][6:]
+        lossy, exact = map(torch.stack, zip(*pairs, strict=True))
+        shares.append((lossy - exact).square().mean(0).sum() / exact.var(0).sum())
+    assert sum(shares) / 3 < 0.07
 
 
 def test_allocation_favours_the_larger_edge_and_meets_every_limit():

@@ -85,6 +85,7 @@ def test_a_settled_step_gives_the_gradients_of_a_probed_one(tmp_path, tiles, fus
     twin = resnet()
     net, x = twin.rewrite(tmp_path), twin.batch(size=3)
     gradients(net, x)  # the first step of all takes its scales from its own tiles
+    fused_calls.clear()  # by that step's audit
     other = settled(copy.deepcopy(net))
     with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
         wanted = gradients(net, x)

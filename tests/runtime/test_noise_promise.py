@@ -12,7 +12,7 @@ from region_cases import force_tiles
 from torch import nn
 
 import comet_graph
-from comet_graph.runtime.bounds.changed_reader import NoisyReader
+from comet_graph.runtime.bounds.noisy_reader import NoisyReader
 from comet_graph.runtime.network import manager_of
 from comet_graph.runtime.storage.sources import Coded
 
@@ -189,9 +189,9 @@ def test_a_wrong_prediction_is_caught_and_corrected(tmp_path, monkeypatch):
 
 def test_an_edge_that_no_bound_helps_is_kept_exact_with_one_warning(tmp_path, monkeypatch):
     write = Coded.write
-    monkeypatch.setattr(Coded, "write", lambda code, part, x, *rest: write(code, part, x.roll(1, 0), *rest))
+    monkeypatch.setattr(Coded, "write", lambda code, part, x, _: write(code, part, x.roll(code.seed % 29, 0)))
     net, plain = pair(tmp_path, critic(), rows())
-    with pytest.warns(comet_graph.CometWarning, match="kept exactly from now on") as caught:
+    with pytest.warns(comet_graph.CometWarning, match="done again") as caught:
         settle(net, two_passes, count=20)
     assert len(caught) == 1
     resumed, _ = pair(tmp_path, plain, rows())
@@ -199,11 +199,14 @@ def test_an_edge_that_no_bound_helps_is_kept_exact_with_one_warning(tmp_path, mo
     assert worst_share(resumed, plain, two_passes) < 1e-6
 
 
-def test_a_stored_state_of_version_2_opens(tmp_path):
-    state = json.loads((Path(__file__).parents[1] / "fixtures" / "compression_v2.json").read_text())
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_state_opens(tmp_path, version):
+    state = json.loads((Path(__file__).parents[1] / "fixtures" / f"compression_v{version}.json").read_text())
     net, _ = pair(tmp_path, Outliers(), torch.randn(4, 8))
     comet_graph.restore_compression(net, state)
-    assert json.loads(json.dumps(comet_graph.compression_state(net))) == state
+    again = json.loads(json.dumps(comet_graph.compression_state(net)))
+    assert all(again[key] == state[key] for key in state if version == 3 or key not in ("version", "noise"))
+    assert all(again["noise"][key] == state["noise"][key] for key in ("shares", "earlier", "pending", "next_step"))
     net(torch.randn(4, 8)).sum().backward()
     (edge,) = (edge for edge in comet_graph.report(net) if edge.bound)
     assert edge.bound != 0.1

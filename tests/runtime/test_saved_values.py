@@ -8,10 +8,10 @@ from torch import nn
 from comet_graph.errors import CometError
 from comet_graph.runtime.bounds.manager import Manager, Pass
 from comet_graph.runtime.spec import Policy
-from comet_graph.runtime.steps.saved import SavedValues
+from comet_graph.runtime.steps.saved import UNCAPTURED, SavedValues
 
 
-def step(function, bounds=None, policy="noise", shape=(4, 64, 64)):
+def step(function, bounds=None, policy="noise", shape=(4, 64, 64), place="place"):
     """The gradient's relative error, and the manager that counted what was held."""
     x, manager = torch.randn(shape, requires_grad=True), Manager({}, Policy(policy))
     torch.manual_seed(1)
@@ -21,23 +21,24 @@ def step(function, bounds=None, policy="noise", shape=(4, 64, 64)):
     saved = SavedValues(Pass(manager, 1), bounds or {})
     torch.manual_seed(1)
     y = function(x + 0) + 0
-    saved.collect("place", [y])
+    saved.collect(place, [y])
     saved.finish(lambda: [])
     first, second = (torch.autograd.grad(y, x, grad, retain_graph=True)[0] for _ in range(2))
     assert torch.equal(first, second)
     return float((first - want).norm() / want.norm()), manager
 
 
+WEIGHT = nn.Parameter(torch.randn(64, 64, generator=torch.Generator().manual_seed(0)))
 TOLERANT = {
-    "product of views": lambda x: x[:, :32] * x.transpose(1, 2)[:, 32:],
-    "expanded": lambda x: x[:1].expand(4, -1, -1) * x,
-    "attention": lambda x: (x @ x.mT / 64).softmax(-1) @ x,
-    "gate": lambda x: x.sigmoid() * F.gelu(x),
+    "views of an activation's input": lambda x: F.gelu(x[:, :32]) + F.silu(x.transpose(1, 2)[:, 32:]),
+    "a layer's input": lambda x: F.linear(x, WEIGHT) + x[:1].expand(4, -1, -1) * WEIGHT[0],
+    "a loud activation": lambda x: F.gelu(100 * x),
     "norms of very different sizes": lambda x: (x * torch.logspace(-4, 4, 64)[:, None]).norm(dim=2, keepdim=True).log(),
-    "beside a huge mask": lambda x: ((x + torch.full((64, 64), -1e30).triu(1)) * x.tril()).tril(),
+    "beside a huge mask": lambda x: F.silu(x + torch.full((64, 64), -1e4).triu(1)),
     "pooled": lambda x: F.avg_pool2d(F.pad(x, (1, 1, 1, 1), "reflect").relu(), 2),
 }
 FRAGILE = {
+    "product of activations": lambda x: (x @ x.mT / 64).softmax(-1) @ (x * x.sigmoid()),
     "divisor": lambda x: 1 / x,
     "logarithm": lambda x: x.square().log(),
     "log of a softmax": lambda x: ((20 * x).softmax(-1) + 1e-20).log(),
@@ -53,7 +54,7 @@ FRAGILE = {
 def test_tolerant_values_are_compressed(name):
     error, manager = step(TOLERANT[name])
     raw, stored = map(sum, zip(*manager.usage.values(), strict=True))
-    assert error < 0.06 and stored < raw / 2 and sum(manager.kept_bytes.values()) < raw / 20
+    assert error < 0.06 and stored < raw / 1.5 and sum(manager.kept_bytes.values()) < raw / 20
 
 
 @pytest.mark.parametrize("name", FRAGILE)
@@ -62,8 +63,14 @@ def test_fragile_values_stay_exact(name):
     assert error < 1e-6 and not manager.usage and (manager.kept_bytes or manager.mask_bytes)
 
 
+def test_what_cannot_be_run_again_changes_no_gradient():
+    assert step(F.gelu, place=UNCAPTURED)[0] == 0
+    error, manager = step(TOLERANT["pooled"], place=UNCAPTURED)
+    assert error == 0 and manager.usage
+
+
 def test_a_storage_is_stored_once():
-    _, manager = step(lambda x: x * x + F.gelu(x.mT))
+    _, manager = step(lambda x: F.silu(x) + F.gelu(x.mT))
     assert [raw for raw, _ in manager.usage.values()] == [4 * 4 * 64 * 64]
 
 

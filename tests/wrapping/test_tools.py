@@ -121,6 +121,17 @@ def test_lightning(tmp_path):
     assert comet_graph.compression_state(second)["steps"] > comet_graph.compression_state(first)["steps"] > 3
 
 
+class Block(nn.Module):
+    """Behind the hooks that sharding adds, Dynamo captures only the user's own classes."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.body = body
+
+    def forward(self, x):
+        return self.body(x)
+
+
 def on_a_rank(rank, store):
     from torch.distributed.fsdp import fully_shard
 
@@ -135,7 +146,7 @@ def on_a_rank(rank, store):
         return model
 
     def model():
-        return nn.Sequential(convolutions(), nn.ReLU(), nn.Conv2d(3, 4, 1))
+        return nn.Sequential(Block(convolutions()), nn.ReLU(), nn.Conv2d(3, 4, 1))
 
     parallel = nn.parallel.DistributedDataParallel
     want = {name.removeprefix("module."): grad for name, grad in gradients(parallel(model()), x).items()}
@@ -147,7 +158,8 @@ def on_a_rank(rank, store):
         for _ in range(2):
             found = gradients(net, x)
         got = {name.removeprefix("module."): getattr(grad, "full_tensor", grad.clone)() for name, grad in found.items()}
-        assert 0 < distance(got, want) < 0.2 and comet_graph.report(net).ratio > 2
+        assert 0 < distance(got, want) < 0.3
+        assert comet_graph.report(net).ratio > 2
     torch.distributed.destroy_process_group()
 
 

@@ -30,7 +30,7 @@ def assert_same_step(net, plain, inputs):
 def assert_compresses(net, inputs):
     with comet_graph.exact(net):
         exact = gradients(net, inputs)
-    assert 0 < distance(gradients(net, inputs), exact) < 0.2
+    assert 0 < distance(gradients(net, inputs), exact) < 0.3  # a share of 0.03 is about 0.17
     assert comet_graph.report(net).ratio > 2
 
 

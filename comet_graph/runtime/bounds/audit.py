@@ -1,81 +1,155 @@
-"""Holds the predicted noise against what was measured on exactly kept values."""
+"""Judges a whole gradient by running it with two dithers, and finds the edges that must be tightened if it fails.
 
-from collections import defaultdict
-from collections.abc import Mapping
+Half the squared difference between the two is the true noise, whatever lies between an edge and a weight.
+"""
+
+import copy
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from comet_graph.runtime.bounds.findings import Term
+import numpy as np
 
-WELL_OVER = 2  # times the target or the prediction; one step measures no more closely
-_TIGHTENED = 2  # a bound this many times smaller must at least halve the noise
+_WELL_OVER = 2.5  # times the target; one step measures no more closely
+_ALWAYS_ZERO = 1e-3  # per element, of a typical gradient's square: noise on a gradient that has nothing else
+_SWAMPED_FACTOR = 1 / 16  # where noise hides how far there is to go
+_SPARED_GROUPS = 8  # keeping every value exactly at once might not fit
+# The first run; the one after the first probes, and after each round of them; and from then on every 256th.
+_EARLY_RUNS, _GAP = (0, 2, 5, 19, 67, 131), 256
 
 
-class Reading(NamedTuple):
-    share: float
-    bound: float
+class Sketch(NamedTuple):
+    """A linear summary of a gradient, with the same norm."""
+
+    values: np.ndarray
+    elements: int
+
+    @property
+    def energy(self) -> float:
+        return float(np.square(self.values).sum())
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.values).all())
 
 
-class Audit:
-    def __init__(self, target: float) -> None:
-        self.target = target
-        self.latest: dict[Term, Reading] = {}
-        self.suspects: set[str] = set()  # weights that failed when they were last measured
-        self.distrusted: set[str] = set()  # those that have failed twice in a row
-        self.first_failures: dict[Term, Reading] = {}  # of their terms that have failed ever since
+Sketches = Mapping[str, Sketch]
+# Runs the graph again: with other dither on the first edges given, and with the second ones exact.
+Trial = Callable[[Collection[str], Collection[str]], Sketches]
 
-    def add(self, readings: Mapping[Term, Reading], predicted: Mapping[str, float]) -> None:
-        """Takes one step's readings, and the share that was predicted for each weight."""
-        self.latest |= readings
-        totals = _by_weight(readings)
-        failed = {
-            name
-            for name, total in totals.items()
-            if total > WELL_OVER * max(self.target, 0.0 if name in self.distrusted else predicted.get(name, 0.0))
-        }
-        self.distrusted |= failed & self.suspects
-        self.suspects = (self.suspects - totals.keys()) | failed
-        for term, reading in readings.items():
-            if term.weight in failed & self.distrusted and reading.share > self.target:
-                self.first_failures.setdefault(term, reading)
-            else:
-                self.first_failures.pop(term, None)
 
-    def corrected(self, shares: Mapping[Term, float]) -> dict[Term, float]:
-        """Predictions per squared bound, raised to what was measured for the weights where they have failed."""
-        return dict(shares) | {
-            term: max(share / bound**2, shares.get(term, 0.0))
-            for term, (share, bound) in self.latest.items()
-            if term.weight in self.distrusted
-        }
+class Audits:
+    """When each graph is next audited, and what the audits have found."""
 
-    def hopeless(self) -> set[str]:
-        """Edges that a tighter bound hasn't helped."""
-        return {
-            term.edge
-            for term, first in self.first_failures.items()
-            if self.latest[term].bound * _TIGHTENED <= first.bound and self.latest[term].share > first.share / 2
-        }
+    def __init__(self) -> None:
+        self.runs: dict[str, int] = {}  # by graph
+        self.due: dict[str, int] = {}
+        self.sizes: dict[str, list[list[float]]] = {}  # the least and the most that each input has had at an audit
+        self.unrepeatable: set[str] = set()  # graphs that gave other results when they ran again
+        self.limits: dict[str, float] = {}  # by edge, the loosest bound that a policy may give it
+        self.measured: dict[str, float] = {}  # noise shares by weight
+        self.zeros: set[str] = set()  # gradients that were zero with exact values too
+        self.has_warned = False
 
-    def forget(self, edge: str) -> None:
-        self.suspects -= {term.weight for term in self.latest if term.edge == edge}
-        self.latest, self.first_failures = (
-            {term: reading for term, reading in table.items() if term.edge != edge}
-            for table in (self.latest, self.first_failures)
-        )
+    def begin_run(self, graph: str) -> bool:
+        """Whether to audit it. An audit stays due until one has finished."""
+        self.runs[graph] = count = self.runs.get(graph, -1) + 1
+        return count >= self.due.get(graph, 0)
+
+    def finish(self, graph: str) -> None:
+        count = self.runs.get(graph, 0)
+        self.due[graph] = next((run for run in _EARLY_RUNS if run > count), (count - 3) // _GAP * _GAP + _GAP + 3)
 
     def state(self) -> dict[str, Any]:
-        state: dict[str, Any] = {key: sorted(getattr(self, key)) for key in ("suspects", "distrusted")}
-        return state | {key: [[*t, *x] for t, x in getattr(self, key).items()] for key in ("latest", "first_failures")}
+        tables = {key: dict(getattr(self, key)) for key in ("runs", "due", "limits", "measured")}
+        tables["sizes"] = copy.deepcopy(self.sizes)
+        return tables | {"unrepeatable": sorted(self.unrepeatable), "zeros": sorted(self.zeros)}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self.suspects, self.distrusted = set(state["suspects"]), set(state["distrusted"])
-        self.latest, self.first_failures = (
-            {Term(*row[:3]): Reading(*row[3:]) for row in state[key]} for key in ("latest", "first_failures")
+        self.runs, self.due, self.limits, self.measured = (
+            dict(state[k]) for k in ("runs", "due", "limits", "measured")
         )
+        self.sizes = copy.deepcopy(state["sizes"])
+        self.unrepeatable, self.zeros = set(state["unrepeatable"]), set(state["zeros"])
 
 
-def _by_weight(readings: Mapping[Term, Reading]) -> dict[str, float]:
-    totals: dict[str, float] = defaultdict(float)
-    for term, reading in readings.items():
-        totals[term.weight] += reading.share
-    return totals
+class Verdict:
+    """A load is a gradient's noise over what it may have, so 1 is the limit."""
+
+    def __init__(self, first: Sketches, second: Sketches, spreads: Mapping[str, float], target: float) -> None:
+        """`spreads` has each gradient's variance between batches, over its square."""
+        self.shares: dict[str, float] = {}
+        self.allowed: dict[str, float] = {}
+        self.is_swamped = False
+        noise = _noise(first, second)
+        energy = {name: (first[name].energy + second[name].energy) / 2 for name in noise}
+        real = [energy[name] / first[name].elements for name in noise if 2 * noise[name] < energy[name] < math.inf]
+        typical = statistics.median(real or [0.0])
+        for name, square in energy.items():
+            if not square:
+                continue
+            elements, variance = first[name].elements, spreads[name] * square
+            allowed = _WELL_OVER * target * variance * _allowance(elements)
+            if 2 * noise[name] < square:
+                self.shares[name] = noise[name] / variance
+            else:  # such as a bias before a BatchNorm
+                allowed = max(allowed, _ALWAYS_ZERO * typical * elements)
+                self.is_swamped |= not noise[name] <= allowed
+            self.allowed[name] = allowed
+        self.load = self.load_between(first, second)
+
+    def load_between(self, first: Sketches, second: Sketches) -> float:
+        loads = [noise / self.allowed[name] for name, noise in _noise(first, second).items() if name in self.allowed]
+        return math.inf if any(map(math.isnan, loads)) else max(loads, default=0.0)
+
+
+def _allowance(elements: int) -> float:
+    """For chance, which moves the noise in a small gradient, and can take a single number close to zero."""
+    return 1 + 5 / math.sqrt(elements) + 200 / elements**2
+
+
+def _noise(first: Sketches, second: Sketches) -> dict[str, float]:
+    with np.errstate(invalid="ignore"):
+        return {name: float(np.square(x.values - second[name].values).sum()) / 2 for name, x in first.items()}
+
+
+def tightening(trial: Trial, edges: Sequence[str], verdict: Verdict, *ends: Sketches) -> dict[str, float]:
+    """By edge, what its bound must be multiplied by. `ends` had other dither on no edge, and on all.
+
+    Runs with other dither on the first i and the first j edges differ by the noise of those between, so each split of
+    the loudest stretch takes one run.
+    """
+    runs = dict(zip((0, len(edges)), ends, strict=True))
+    loads = {(0, len(edges)): verdict.load}
+    for _ in range(len(edges).bit_length() + 2):
+        wide = [span for span, load in loads.items() if span[1] - span[0] > 1 and load > 1 / _WELL_OVER]
+        if not wide:
+            break
+        start, stop = max(wide, key=loads.__getitem__)
+        middle = (start + stop) // 2
+        runs[middle] = trial(edges[:middle], ())
+        del loads[start, stop]
+        loads |= {(a, b): verdict.load_between(runs[a], runs[b]) for a, b in itertools.pairwise((start, middle, stop))}
+    quiet = 1 / _WELL_OVER / len(loads)
+    loud = {span: load for span, load in loads.items() if load > quiet}
+    factors = {}
+    for (start, stop), load in loud.items():
+        factor = math.sqrt(1 / _WELL_OVER / len(loud) / load)
+        is_unknown = verdict.is_swamped and load > 1
+        factors |= dict.fromkeys(edges[start:stop], min(factor, _SWAMPED_FACTOR if is_unknown else 0.9))
+    return factors
+
+
+def spoilers(trial: Trial, edges: Sequence[str], is_better: Callable[[Sketches], bool]) -> Sequence[str]:
+    """Edges that mend a fault which both dithers share, if they are exact. Empty if the fault isn't theirs."""
+    size = -(-len(edges) // _SPARED_GROUPS)
+    groups = (edges[start : start + size] for start in range(0, len(edges), size))
+    found = next((group for group in groups if is_better(trial((), group))), ())
+    while len(found) > 1:
+        halves = found[: len(found) // 2], found[len(found) // 2 :]
+        if (half := next((half for half in halves if is_better(trial((), half))), None)) is None:
+            break
+        found = half
+    return found

@@ -48,8 +48,6 @@ class Findings:
     smooth: set[str] = field(default_factory=set)  # edges that a smooth kernel reads
     layers: list[Layer] = field(default_factory=list)
     bounds: dict[str, Bound] = field(default_factory=dict)  # that the codes were written with
-    # Against values that were kept exactly: squared, at those bounds.
-    measured: dict[Term, float] = field(default_factory=lambda: defaultdict(float))
     # By weight: how many times its error counts, where some input channels get more than their share of it.
     emphasis: dict[str, float] = field(default_factory=dict)
     data: float = 0.0  # equal for equal batches, or 0 if unknown
@@ -57,7 +55,7 @@ class Findings:
     @property
     def finite(self) -> bool:
         """False after an overflowed step."""
-        numbers = [*self.errors.values(), *self.measured.values(), *(layer.largest_grad for layer in self.layers)]
+        numbers = [*self.errors.values(), *(layer.largest_grad for layer in self.layers)]
         return all(map(math.isfinite, numbers)) and all(np.isfinite(x).all() for x in self.samples.values())
 
     def energy(self, weight: str, samples: np.ndarray) -> float:

@@ -1,33 +1,54 @@
 """Holds a network's bounds, decides which steps probe, and applies the policy to what they find."""
 
+import copy
+import functools
+import threading
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+import zlib
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from comet_graph import migrations
 from comet_graph.codec import mix
 from comet_graph.errors import CometError, CometWarning
 from comet_graph.runtime.bounds.allocation import allocate
+from comet_graph.runtime.bounds.audit import Audits
 from comet_graph.runtime.bounds.best_fit import Trials
 from comet_graph.runtime.bounds.comet import CometRule
+from comet_graph.runtime.bounds.drift import widen
 from comet_graph.runtime.bounds.findings import Findings
-from comet_graph.runtime.bounds.noise import NoiseEstimate, from_version_1
+from comet_graph.runtime.bounds.noise import NoiseEstimate
 from comet_graph.runtime.bounds.probe import Probe
-from comet_graph.runtime.bounds.spots import Spots
+from comet_graph.runtime.bounds.sampling import sample
 from comet_graph.runtime.bounds.step_watch import StepWatch
 from comet_graph.runtime.spec import Edge, Policy
-from comet_graph.runtime.storage.bound import Bound
+from comet_graph.runtime.storage.bound import TIGHTEST, Bound
 from comet_graph.runtime.storage.scales import Survey
 from comet_graph.runtime.storage.sources import Coded, Normalised
 from comet_graph.runtime.tiles import Part, has_data
 
-STATE_VERSION = 2
+STATE_VERSION = 3
 _LONGEST_HISTORY = 512
 _OPAQUE_BOUND = 0.03  # of the RMS, as for a value that a smooth kernel reads before any probe
+_LOCK = threading.RLock()  # several threads may train one module
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def _locked(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    @functools.wraps(method)
+    def locked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with _LOCK:
+            return method(*args, **kwargs)
+
+    return locked
 
 
 class Moment(NamedTuple):
@@ -55,6 +76,8 @@ class Manager:
         self.forwards = 0
         self.steps = 0  # backward passes
         self.noise = NoiseEstimate(policy.noise_share)
+        self.audits = Audits()
+        self.guesses_scales = False  # of a shadow, whose original is probing
         self.watch = StepWatch()
         self.surveys: dict[str, Survey] = {}
         self.comet = CometRule(policy)
@@ -71,14 +94,26 @@ class Manager:
         self.observer: Callable[[Findings], None] | None = None
         self.add_edges(edges)
 
+    @_locked
     def add_edges(self, edges: Mapping[str, Edge]) -> None:
         """Takes in one more graph. A known edge keeps its bound, and a new one is probed on the next steps."""
         if self._register(edges):
             self.noise.start_over()
             self.comet.next_step = min(self.comet.next_step, self.comet.steps + 1)
 
+    @_locked
+    def is_audit_due(self, graph: str, sizes: Sequence[float]) -> bool:
+        """Counts a run, whose inputs have these sizes. With data of another size, probes and audits start over."""
+        if self.noise.is_stopped:
+            return False
+        if widen(self.audits.sizes.setdefault(graph, []), sizes):
+            self.audits.runs[graph], self.audits.due[graph] = -1, 0
+            self.noise.start_over(keeps_step=False)
+        return self.audits.begin_run(graph)
+
+    @_locked
     def add_opaque(self, name: str, edge: Edge | None = None) -> None:
-        """A value that an opaque call saves. No probe sees into the call, so its bound is cautious and stays put."""
+        """A value that an opaque call saves. No probe sees into the call, so only an audit moves its bound."""
         if name not in self.edges and self.policy.name != "lossless":
             bound = _OPAQUE_BOUND * min(self.policy.noise_share / Policy.noise_share, 1.0) ** 0.5
             self._register({name: edge or Edge("compress", bound=bound)})
@@ -110,6 +145,23 @@ class Manager:
         # A copy has weights of its own, which are in no optimizer.
         return self.__dict__ | {"optimizer": None, "hooks": [], "watch": StepWatch(), "surveys": {}}
 
+    @_locked
+    def shadow(self, spared: Collection[str]) -> "Manager":
+        """Gives the same codes, but for the `spared` edges. It never probes, and nothing that it notes is kept."""
+        twin = copy.copy(self)
+        twin.edges, twin.awaited, twin.given_up = dict(self.edges), dict(self.awaited), self.given_up | set(spared)
+        twin.bounds = {name: bound for name, bound in self.bounds.items() if name not in twin.given_up}
+        twin.noise, twin.refit, twin.trials = NoiseEstimate(0.0), False, None
+        twin.usage, twin.mask_bytes, twin.kept_bytes = {}, {}, {}
+        twin.noise.stop()
+        twin.guesses_scales = self._wants_noise()
+        return twin
+
+    @_locked
+    def see_weights(self, weights: Iterable[Tensor]) -> None:
+        self.watch.see(weights)
+
+    @_locked
     def turn(self) -> None:
         """Call before a forward or a backward pass. Near a probe, it looks whether a training step has ended."""
         if not (self._follows_noise() and self.noise.has_question(self.steps)):
@@ -118,30 +170,33 @@ class Manager:
             self._reallocate()
 
     def before_encoding(self, code: Coded, part: Part, value: Tensor) -> None:
-        if self._wants_noise():  # which would also distort the step's time for a trial
+        if self.guesses_scales or self._wants_noise():  # which would also distort the step's time for a trial
             if has_data(value):
                 self._look_at(code, part, value)
         elif self.refit and has_data(value):
-            self.trials = self.trials or Trials(value.device)
-            if code.name not in self.trials.sizes:
-                value = code.turned(part, value)
-                self.trials.run(code.name, value, code.grid(part, value), code.decodes)
+            self._try_coders(code, part, value)
 
+    @_locked
+    def _try_coders(self, code: Coded, part: Part, value: Tensor) -> None:
+        self.trials = self.trials or Trials(value.device)
+        if code.name not in self.trials.sizes:
+            self.trials.run(code.name, code.turned(part, value), code.grid(part, value), code.decodes)
+
+    @_locked
     def _look_at(self, code: Coded, part: Part, value: Tensor) -> None:
         is_first = not code.chunks.items
-        if self._is_free(code.name) and code.bound.relative and not isinstance(code, Normalised):
-            self.surveys.setdefault(code.name, Survey(code.bound.scales)).add(value, part.axis)
+        if self.is_free(code.name) and code.bound.relative and not isinstance(code, Normalised):
+            if not self.guesses_scales:
+                self.surveys.setdefault(code.name, Survey(code.bound.scales)).add(value, part.axis)
             # Adam would remember even one step's noise for a long time, so the first can't wait for the survey.
             if not code.bound.surveyed and (is_first or code.scales is not None):
                 own = Survey(code.scales)
                 own.add(value, part.axis)
                 code.scales = own.scales()
-        value = code.turned(part, value)
         if is_first:
-            code.spots = Spots(value)
-        if code.spots is not None:
-            code.spots.keep(part, value)
+            code.checksum = sample(value).nan_to_num(0.0, 0.0, 0.0).sum()
 
+    @_locked
     def begin_backward(self, batch: int) -> Probe | None:
         self.turn()
         comet = self.policy.name == "comet"
@@ -153,10 +208,9 @@ class Manager:
                 stacklevel=1,
             )
         wanted = self._wants_noise() or self._wants_comet() or self.observer is not None
-        # On a round's last step. Only dithered errors are independent, so that a few can stand for all.
-        measures = self.policy.name == "noise" and self.noise.pending == 1 and self.observer is None
-        return Probe(batch, comet, measures) if wanted and self.bounds else None
+        return Probe(batch, comet) if wanted and self.bounds else None
 
+    @_locked
     def end_backward(self, probe: Probe | None) -> None:
         if self.trials is not None:
             coders = self.trials.choose({name: raw for name, (raw, _) in self.usage.items()})
@@ -181,24 +235,35 @@ class Manager:
         self.steps += 1
 
     def _reallocate(self) -> None:
-        for name in sorted(filter(self._is_free, self.noise.hopeless())):
+        for name in sorted(filter(self.is_free, self.noise.hopeless())):
+            if not self.given_up:
+                warnings.warn(
+                    f"No bound brings the gradient noise from {name!r} down to its target, so that value is kept "
+                    "exactly from now on, which takes more memory. comet_graph.report(net) lists all such values.",
+                    CometWarning,
+                    stacklevel=1,
+                )
             self._give_up(name)
-        free, noise = set(filter(self._is_free, self.bounds)), self.noise
-        self._update(allocate(noise.weighted_shares(), noise.elements, self.bounds, free, noise.target, noise.smooth))
+        free, noise = set(filter(self.is_free, self.bounds)), self.noise
+        fresh = allocate(noise.weighted_shares(), noise.elements, self.bounds, free, noise.target, noise.smooth)
+        self._update({name: bound.at_most(self.audits.limits.get(name, bound.value)) for name, bound in fresh.items()})
+
+    @_locked
+    def tighten(self, factors: Mapping[str, float]) -> None:
+        """After a failed audit. An edge that would pass the tightest bound is kept exactly."""
+        for name in filter(self.is_free, factors):
+            limit = self.bounds[name].value * factors[name]
+            if limit < TIGHTEST:
+                self._give_up(name)
+            else:
+                self.audits.limits[name], self.bounds[name] = limit, self.bounds[name].at_most(limit)
 
     def _give_up(self, name: str) -> None:
-        if not self.given_up:
-            warnings.warn(
-                f"Tighter bounds didn't bring the gradient noise from {name!r} down to its target, so that value is "
-                "kept exactly from now on, which takes more memory. comet_graph.report(net) lists all such values.",
-                CometWarning,
-                stacklevel=1,
-            )
         self.given_up.add(name)
         del self.bounds[name]
         self.noise.forget(name)
 
-    def _is_free(self, name: str) -> bool:
+    def is_free(self, name: str) -> bool:
         return self.policy.name == "noise" and name in self.bounds and not self.edges[name].pinned
 
     def _follows_noise(self) -> bool:
@@ -237,6 +302,7 @@ class Manager:
                 if len(moments) > _LONGEST_HISTORY:
                     del moments[1:-1:2]
 
+    @_locked
     def state(self) -> dict[str, Any]:
         """Plain lists, dicts and numbers, so that any checkpoint format can hold it.
 
@@ -255,13 +321,13 @@ class Manager:
                 for name, moments in self.history.items()
             },
             "noise": self.noise.state(),
+            "audits": self.audits.state(),
             "comet": self.comet.state(),
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Bounds carry over by name, also to edges that come later. The rest are found within a few steps."""
-        if state.get("version") == 1:
-            state = _from_version_1(state)
+        state = migrations.current_compression_state(state)
         if state.get("version") != STATE_VERSION:
             raise CometError(
                 f"This compression state has version {state.get('version')!r}, and we read up to version "
@@ -273,7 +339,7 @@ class Manager:
         self.awaited = {name: Bound.restored(bound) for name, bound in state["bounds"].items()}
         revived, self.given_up = self.given_up - set(state["given_up"]), set(state["given_up"])
         self.bounds |= {name: Bound(self.edges[name].bound) for name in revived & self.edges.keys()}
-        for name in [name for name in self.given_up if self._is_free(name)]:
+        for name in [name for name in self.given_up if self.is_free(name)]:
             del self.bounds[name]
         self.watch.marks = []
         unknown = self.bounds.keys() - self.awaited.keys()
@@ -285,14 +351,10 @@ class Manager:
             for name, moments in state["history"].items()
         }
         self.noise.restore(state["noise"])
+        self.audits.restore(state["audits"])
         self.comet.restore(state["comet"])
         if unknown:
             self.noise.start_over()
-
-
-def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
-    bounds = {name: [*bound, None, False] for name, bound in state["bounds"].items()}
-    return {**state, "version": 2, "bounds": bounds, "given_up": [], "noise": from_version_1(state["noise"])}
 
 
 class Pass:
@@ -302,37 +364,54 @@ class Pass:
         self.manager = manager
         self.batch = batch
         self.exact = manager.exact
+        self.is_audited = manager.policy.name == "noise" and not (self.exact or manager.observer or manager.inspector)
+        self.is_lossless = False  # for a graph that can't be audited
         self.probe: Probe | None = None
         self.begun = False
         self.entered = False
         self._seed: int | None = None
+        self._uses: Counter[str] = Counter()  # by edge, since a submodule may run more than once
+
+    def repeated(self) -> "Pass":
+        """This pass as it stands, for `with_other_dither`."""
+        twin = Pass(self.manager, self.batch)
+        twin._seed, twin._uses = self._first_seed(), self._uses.copy()
+        return twin
+
+    def with_other_dither(self, reseeded: Collection[str], spared: Collection[str]) -> "Pass":
+        """The same from here on, but for those edges, and with the `spared` ones exact. The manager doesn't see it."""
+        twin = Pass(self.manager.shadow(spared), self.batch)
+        twin._seed, twin._uses = self._seed, self._uses + Counter(dict.fromkeys(reseeded, 2**20))
+        return twin
 
     def see_weights(self, weights: Iterable[Tensor]) -> None:
         """Their changes tell where a training step ends."""
         if self.manager.noise.is_near(self.manager.steps):
-            self.manager.watch.see(weights)
+            self.manager.see_weights(weights)
 
-    def bound(self, name: str, edge: Edge | None) -> Bound | None:
-        """None keeps the value exact. `edge` is the calling graph's own, since another may compress the same name."""
-        if self.exact or edge is None or edge.action == "keep":
-            return None
+    def begin(self) -> None:
         if not self.begun:
             self.begun = True
             self.manager.turn()
+
+    def bound(self, name: str, edge: Edge | None) -> Bound | None:
+        """None keeps the value exact. `edge` is the calling graph's own, since another may compress the same name."""
+        if self.exact or edge is None or edge.action == "keep" or (self.is_lossless and not edge.pinned):
+            return None
+        if not self.begun:
+            self.begin()
         return self.manager.bounds.get(name)
 
-    def open_opaque(self, name: str, edge: Edge | None = None) -> Coded | None:
-        """Somewhere to write a value that an opaque call saves, or None if it must stay exact."""
-        self.manager.add_opaque(name, edge)
-        bound = self.bound(name, self.manager.edges.get(name))
-        return None if bound is None else Coded(name, bound, self.seed())
-
-    def seed(self) -> int | None:
+    def seed(self, name: str) -> int | None:
         """A new seed for one value's dither, different on each rank. None means rounding to nearest."""
+        if (first := self._seed or self._first_seed()) is None:
+            return None
+        self._uses[name] += 1
+        return first + self._uses[name] + (zlib.crc32(name.encode(errors="replace")) << 24)
+
+    def _first_seed(self) -> int | None:
         manager = self.manager
-        if self._seed is not None:
-            self._seed += 1
-        elif manager.policy.name == "noise":
+        if self._seed is None and manager.policy.name == "noise":
             distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
             manager.forwards += 1
             self._seed = mix(manager.seed, torch.distributed.get_rank() if distributed else 0, manager.forwards)

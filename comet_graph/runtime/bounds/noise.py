@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from comet_graph.runtime.bounds.audit import WELL_OVER, Audit, Reading
 from comet_graph.runtime.bounds.findings import UPSTREAM, Findings, Term
 from comet_graph.runtime.bounds.step_watch import Ending
 from comet_graph.runtime.bounds.variance import Pair, StepSum, pairs_by_weight
@@ -15,6 +14,8 @@ _FIRST_ROUND, _LATER_ROUND, _LONGEST_ROUND = 5, 3, 8  # steps in a row that are 
 _FIRST_GAP, _LONGEST_GAP = 16, 256  # later rounds begin at steps 16, 32, ... and then every 256
 _MOST_PASSES = 12  # a longer accumulation is taken in pieces, which have the same share
 _FEWEST_SINGLES = 3  # enough to notice two kinds of pass that take turns
+_NEVER = 2**62
+_HOPELESS = 2  # times the target, at the tightest bound
 
 
 class NoiseEstimate:
@@ -34,19 +35,22 @@ class NoiseEstimate:
         self.emphasis: dict[str, float] = {}  # by weight
         self.elements: dict[str, int] = {}  # by edge
         self.smooth: set[str] = set()
-        self.audit = Audit(target)
+        self.spreads: dict[str, float] = {}  # by weight: its gradient's variance over the square of one pass's
 
     def is_near(self, passes: int) -> bool:
         """Whether steps must be told apart: in a round, and from the pass before it."""
         return self.pending > 0 or passes + 1 >= self.next_step
 
-    def start_over(self) -> None:
-        """New edges get as many probes as the first ones did."""
-        self.pending = _FIRST_ROUND
-        del self.round[:-1]
+    def start_over(self, keeps_step: bool = True) -> None:
+        """New edges, or new data, get as many probes as the first did. New data has no step to be compared with."""
+        self.pending, self.round = _FIRST_ROUND, self.round[-1:] if keeps_step else []
 
     def stop(self) -> None:
-        self.pending, self.next_step, self.open = 0, 2**62, None
+        self.pending, self.next_step, self.open = 0, _NEVER, None
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.next_step == _NEVER
 
     def add(self, found: Findings) -> bool:
         """Takes one backward pass. Returns whether the shares have changed."""
@@ -87,12 +91,10 @@ class NoiseEstimate:
         self.round.append(step)
         self.pending = min(self.pending, 2 if step.passes >= _MOST_PASSES else self.pending) - 1
         if has_pairs := len(self.round) > 1:
-            pairs, self.singles = pairs_by_weight(self.round), None
-            self._estimate(self.round, pairs)
-            self._check(step, pairs)
+            self.singles = None
+            self._estimate(self.round, pairs_by_weight(self.round))
         appearances = Counter(name for each in self.round for name in each.samples)
-        is_unsure = 1 in appearances.values() or self.audit.suspects
-        if not self.pending and is_unsure and len(self.round) < _LONGEST_ROUND:
+        if not self.pending and 1 in appearances.values() and len(self.round) < _LONGEST_ROUND:
             self.pending = 1
         if not self.pending:
             self._end_round(passes)
@@ -118,44 +120,37 @@ class NoiseEstimate:
                 self.shares[term] = max(fresh, (fresh + self.earlier.get(term, fresh)) / 2)
         for name in dict.fromkeys(name for step in steps for name in step.emphasis):
             self.emphasis[name] = statistics.median_low(step.emphasis[name] for step in steps if name in step.emphasis)
-
-    def _check(self, step: StepSum, pairs: Mapping[str, Sequence[Pair]]) -> None:
-        variances = {UPSTREAM: 1.0}
         for name, own in pairs.items():
-            near = [pair for pair in own if step is pair.second] or own
-            variances[name] = statistics.fmean(pair.variance for pair in near)
-        readings = {
-            term: Reading(error / variances[term.weight], step.bounds[term.edge])
-            for term, error in step.measured.items()
-            if term.weight in variances
-        }
-        self.audit.add(readings, {name: step.noise.get(name, 0.0) / variance for name, variance in variances.items()})
+            squares = [(pair.variance, pair.first.squares.get(name), pair.second.squares.get(name)) for pair in own]
+            if spreads := [2 * variance / (a + b) for variance, a, b in squares if a and b]:
+                self.spreads[name] = statistics.geometric_mean(spreads)
 
     def weighted_shares(self) -> dict[Term, float]:
         """What the bounds are chosen by."""
-        shares = self.audit.corrected(self.shares)
-        return {term: share * self.emphasis.get(term.weight, 1.0) for term, share in shares.items()}
+        return {term: share * self.emphasis.get(term.weight, 1.0) for term, share in self.shares.items()}
 
     def hopeless(self) -> set[str]:
         """Edges that no bound brings near the target. Predictions count only when their round is complete."""
-        shares = {} if self.pending else self.audit.corrected(self.shares)
-        beyond_reach = {term.edge for term, share in shares.items() if share * TIGHTEST**2 > WELL_OVER * self.target}
-        return beyond_reach | self.audit.hopeless()
+        shares = {} if self.pending else self.shares
+        return {term.edge for term, share in shares.items() if share * TIGHTEST**2 > _HOPELESS * self.target}
 
     def forget(self, edge: str) -> None:
-        self.audit.forget(edge)
-        for table in (self.shares, self.earlier, *(x for step in self.round for x in (step.errors, step.measured))):
+        for table in (self.shares, self.earlier, *(step.errors for step in self.round)):
             for term in [term for term in table if term.edge == edge]:
                 del table[term]
 
     def predicted(self, bounds: Mapping[str, Bound]) -> dict[str, float]:
         """By edge, the largest noise share among the weights that it affects."""
-        shares = self.audit.corrected(self.shares)
-        return _worst_by_edge({term: x * term.bound(bounds) ** 2 for term, x in shares.items() if term.edge in bounds})
+        terms = [term for term in self.shares if term.edge in bounds]
+        return _worst_by_edge({term: self.shares[term] * term.bound(bounds) ** 2 for term in terms})
 
-    def measured(self) -> dict[str, float]:
-        """The same as the last probe measured it, at the bounds of that step."""
-        return _worst_by_edge({term: reading.share for term, reading in self.audit.latest.items()})
+    def by_edge(self, shares: Mapping[str, float]) -> dict[str, float]:
+        """The same, from shares by weight."""
+        worst: dict[str, float] = {}
+        for term in self.shares:
+            if term.weight in shares:
+                worst[term.edge] = max(worst.get(term.edge, 0.0), shares[term.weight])
+        return worst
 
     def state(self) -> dict[str, Any]:
         return {
@@ -167,7 +162,7 @@ class NoiseEstimate:
             "emphasis": dict(self.emphasis),
             "elements": dict(self.elements),
             "smooth": sorted(self.smooth),
-            "audit": self.audit.state(),
+            "spreads": dict(self.spreads),
             "round": [step.state() for step in self.round],
             "open": self.open and self.open.state(),
         }
@@ -178,20 +173,10 @@ class NoiseEstimate:
         self.shares, self.earlier = ({Term(*row[:3]): row[3] for row in state[key]} for key in ("shares", "earlier"))
         self.emphasis, self.elements = dict(state["emphasis"]), dict(state["elements"])
         self.smooth = set(state["smooth"])
-        self.audit.restore(state["audit"])
+        self.spreads = dict(state["spreads"])
         self.round = [StepSum.restored(step) for step in state["round"]]
         self.open = state["open"] and StepSum.restored(state["open"])
         self.singles = None if self.shares else [StepSum.restored(x) for x in (*state["round"], state["open"]) if x]
-
-
-def from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
-    """That version counted pairs of steps. A pair that it had only begun is probed again."""
-    return NoiseEstimate(0.0).state() | {
-        "pending": state["pending"] and state["pending"] + 1,
-        "next_step": state["next_step"],
-        "shares": state["shares"],
-        "earlier": state["shares"],
-    }
 
 
 def _share(term: Term, pair: Pair) -> float:

@@ -1,8 +1,7 @@
 """Finds, during one backward pass, how each edge's error reaches the gradients.
 
 On a tile or two per region, the probe changes one code, derives everything that follows from it again, and asks each
-kernel what changes. Noise of the edge's bound gives the prediction, and putting back the values that forward kept
-exactly gives the measurement. All sums stay on the device until the pass ends.
+kernel what changes. All sums stay on the device until the pass ends.
 """
 
 import enum
@@ -15,9 +14,9 @@ import torch
 from torch import Tensor
 
 from comet_graph import codec
-from comet_graph.runtime.bounds.changed_reader import NoisyReader, RepairedReader
 from comet_graph.runtime.bounds.findings import UPSTREAM, Findings, Layer, Term
 from comet_graph.runtime.bounds.layer_error import LayerTile, emphasis
+from comet_graph.runtime.bounds.noisy_reader import NoisyReader
 from comet_graph.runtime.bounds.sampling import noise_like, sample
 from comet_graph.runtime.kernels.base import Gradients, Inputs, energy, other_than_channels, per_channel
 from comet_graph.runtime.kernels.norms import LiveNorm
@@ -49,7 +48,6 @@ class StepBackward:
 
 class _Kind(enum.Enum):
     PREDICTED = enum.auto()  # on the close tiles, per squared bound
-    MEASURED = enum.auto()  # on the close tiles, at the present bound
     WHOLE_BATCH = enum.auto()  # predicted for the whole batch, once by each close tile
 
 
@@ -85,7 +83,7 @@ class _Record:
     largest_grads: Any = 0.0  # each sample's largest, summed
     close_tiles: int = 0
     errors: dict[tuple[_Kind, Term], Any] = field(default_factory=_sums)
-    upstream_errors: dict[tuple[_Kind, str, int], Any] = field(default_factory=_sums)
+    upstream_errors: dict[tuple[str, int], Any] = field(default_factory=_sums)
     upstream_energy: dict[int, Any] = field(default_factory=_sums)
     input_errors: dict[str, Any] = field(default_factory=_sums)
     channel_errors: Any = 0.0  # of a layer's weight, by input channel
@@ -102,10 +100,9 @@ def _white(code: Coded, scale: Any = 1.0) -> _Cause:
 
 
 class Probe:
-    def __init__(self, batch: int, with_layers: bool, measures: bool) -> None:
+    def __init__(self, batch: int, with_layers: bool) -> None:
         self.batch = batch
         self.with_layers = with_layers  # also collect what the paper's rule needs
-        self.measures = measures
         self.records: dict[StepRunner, _Record] = defaultdict(_Record)
         self.corrections: dict[str, tuple[Normalised, Tensor, Tensor]] = {}
         self.samples: dict[str, Any] = _sums()
@@ -152,16 +149,14 @@ class Probe:
             if code.name in self.bounds:
                 continue
             self.elements[code.name], self.bounds[code.name] = code.elements, code.bound
-            if code.spots is not None:
-                self.checksums[seen.needs[0]][code.name] = code.spots.checksum()
+            if code.checksum is not None:
+                self.checksums[seen.needs[0]][code.name] = code.checksum
             if self.with_layers and not isinstance(code, Normalised):
                 self.rms[code.name] = codec.statistics(seen.reader.get(code, next(iter(code.chunks.items))))[0]
 
     def _changes(self, seen: StepBackward, codes: Sequence[Coded]) -> Iterator[tuple[_Cause, Reader]]:
         for code in codes:
             yield _Cause(_Kind.PREDICTED, code.name, code.bound.value**-2), NoisyReader(seen.reader, code)
-            if self.measures and code.spots is not None:
-                yield _Cause(_Kind.MEASURED, code.name, code.spots.every), RepairedReader(seen.reader, code)
 
     def _see_layer(self, seen: StepBackward, record: _Record, codes: Sequence[Coded]) -> None:
         """A layer or a norm, whose weight's gradient is linear in its input."""
@@ -171,14 +166,13 @@ class Probe:
         for cause, reader in self._changes(seen, codes):
             error = call.prepare(0, reader.get(seen.read[0], seen.parts[0])) - seen.inputs[0]
             reader.cache.clear()
-            is_predicted = cause.kind is _Kind.PREDICTED
             if tile is not None:
                 found = tile.error(error)
-                record.channel_errors = record.channel_errors + (found if is_predicted else 0.0)
+                record.channel_errors = record.channel_errors + found
             else:
                 assert isinstance(kernel, LiveNorm)
                 error = error * per_channel(kernel.sets[kernel.place(part)].inverse_std, error)
-                found = energy(grad * error if is_predicted else (grad * error).sum(other_than_channels(grad)))
+                found = energy(grad * error)
             record.book(str(call.step.inputs[1]), cause, found.sum())
             if self.with_layers:
                 record.input_errors[cause.edge] += energy(error) * (cause.scale / error.numel())
@@ -204,7 +198,7 @@ class Probe:
                 carried = _Carried(cause._replace(scale=1.0), error, part, grad.numel() // _SIDE_BRANCH)
                 self._follow(seen, position, carried)
                 if kernel.smooth and not call.is_shared[position]:
-                    record.upstream_errors[cause.kind, cause.edge, position] += energy(error)
+                    record.upstream_errors[cause.edge, position] += energy(error)
                 del error, carried
 
     def _follow(self, seen: StepBackward, position: int, carried: _Carried) -> None:
@@ -300,11 +294,11 @@ class Probe:
             to_batch = float(record.grad_energy.sum()) / close if close else 0.0
             for (kind, term), error in record.errors.items():
                 factor = 1 / max(record.close_tiles, 1) if kind is _Kind.WHOLE_BATCH else to_batch
-                (found.measured if kind is _Kind.MEASURED else found.errors)[term] += float(error) * factor
-            for (kind, edge, position), error in record.upstream_errors.items():
+                found.errors[term] += float(error) * factor
+            for (edge, position), error in record.upstream_errors.items():
                 total = float(record.upstream_energy[position])
                 relative = float(error) / total if total else 0.0
-                (found.measured if kind is _Kind.MEASURED else found.errors)[Term(UPSTREAM, edge)] += relative
+                found.errors[Term(UPSTREAM, edge)] += relative
                 found.smooth.add(edge)
             if record.channel_signals is not None:
                 by_channel = (x.cpu().double().numpy() for x in (record.channel_errors, record.channel_signals))

@@ -13,13 +13,13 @@ import numpy as np
 from comet_graph.runtime.bounds.findings import UPSTREAM, Findings, Term
 
 # Of the gradient's own square. A repeated batch shows no variance, so that square stands in for it.
-_LEAST_VARIANCE, _LEAST_IF_REPEATED = 0.01, 0.25
+_LEAST_VARIANCE, _LEAST_IF_REPEATED = 3e-4, 0.25
 _ZERO_GRADIENT = 3e-7  # of all variance: the floor for gradients that are always zero
 _OWN_FLOOR = 0.3  # of the error at a bound of 1: the most that floor can be, so that it allows bounds of about 0.1
 _SWAMPED = 30  # a variance that is mostly compression noise is taken to be this much smaller than it looks
 _LONGEST_CYCLE = 4  # of tasks that take turns
 _CLEARLY_CLOSER = 0.6
-_BY_TERM, _BY_NAME = ("errors", "measured"), ("bounds", "noise", "emphasis")
+_BY_NAME = ("noise", "emphasis", "squares")
 
 
 @dataclass
@@ -28,9 +28,8 @@ class StepSum:
 
     passes: int = 0
     errors: dict[Term, float] = field(default_factory=dict)  # predicted; squared and per squared bound
-    measured: dict[Term, float] = field(default_factory=dict)  # squared
     emphasis: dict[str, float] = field(default_factory=dict)  # by weight
-    bounds: dict[str, float] = field(default_factory=dict)  # of the edges that were measured
+    squares: dict[str, float] = field(default_factory=dict)  # by weight, of each pass's gradient
     noise: dict[str, float] = field(default_factory=dict)  # by weight, the squared error that the samples carry
     samples: dict[str, np.ndarray] = field(default_factory=dict)  # scaled to have the whole gradient's norm
     data: float = 0.0  # equal for equal batches
@@ -38,17 +37,16 @@ class StepSum:
     def add(self, found: Findings) -> None:
         self.passes += 1
         self.data += found.data
-        for sums, parts in ((self.errors, found.errors), (self.measured, found.measured)):
-            for term, error in parts.items():
-                before = sums.get(term, 0.0)
-                sums[term] = max(before, error) if term.weight == UPSTREAM else before + error
+        for term, error in found.errors.items():
+            before = self.errors.get(term, 0.0)
+            self.errors[term] = max(before, error) if term.weight == UPSTREAM else before + error
         self.emphasis |= found.emphasis
-        self.bounds |= {term.edge: found.bounds[term.edge].value for term in found.measured}
         for name, error in found.predicted_errors().items():
             before = self.noise.get(name, 0.0)
             self.noise[name] = max(before, error) if name == UPSTREAM else before + error
         for name, values in found.samples.items():
             scaled = values * np.float32(math.sqrt(found.sizes[name] / max(values.size, 1)))
+            self.squares[name] = self.squares.get(name, 0.0) + found.energy(name, values)
             earlier = self.samples.get(name)
             self.samples[name] = scaled if earlier is None or earlier.shape != scaled.shape else earlier + scaled
 
@@ -56,15 +54,15 @@ class StepSum:
         return {
             "passes": self.passes,
             "data": self.data,
-            **{key: [[*term, x] for term, x in getattr(self, key).items()] for key in _BY_TERM},
+            "errors": [[*term, error] for term, error in self.errors.items()],
             **{key: dict(getattr(self, key)) for key in _BY_NAME},
             "samples": {k: base64.b64encode(x.astype("<f4").tobytes()).decode() for k, x in self.samples.items()},
         }
 
     @classmethod
     def restored(cls, state: Mapping[str, Any]) -> "StepSum":
-        tables: dict[str, Any] = {key: {Term(*row[:3]): row[3] for row in state[key]} for key in _BY_TERM}
-        tables |= {key: dict(state[key]) for key in _BY_NAME}
+        tables: dict[str, Any] = {key: dict(state[key]) for key in _BY_NAME}
+        tables["errors"] = {Term(*row[:3]): row[3] for row in state["errors"]}
         samples = {name: np.frombuffer(base64.b64decode(text), "<f4") for name, text in state["samples"].items()}
         return cls(state["passes"], samples=samples, data=state["data"], **tables)
 
@@ -93,7 +91,7 @@ def pairs_by_weight(steps: Sequence[StepSum]) -> dict[str, list[Pair]]:
             best, closest = pairs, _CLEARLY_CLOSER * ratio
     floors = _floors(steps, best)
     return {
-        name: [pair._replace(variance=pair.variance + floors[name]) for pair in _trusted(pairs)]
+        name: [pair._replace(variance=pair.variance + floors[name]) for pair in _judged(pairs)]
         for name, pairs in best.items()
         if floors[name] > 0
     }
@@ -131,6 +129,12 @@ def _pair(name: str, first: StepSum, second: StepSum) -> Pair:
 
 def _trusted(pairs: Sequence[Pair]) -> Sequence[Pair]:
     return [pair for pair in pairs if not pair.is_swamped] or pairs[-1:]
+
+
+def _judged(pairs: Sequence[Pair]) -> Sequence[Pair]:
+    """A swamped pair says little of the variance, but its error counts all the more."""
+    variance = min(pair.variance for pair in _trusted(pairs))
+    return [pair._replace(variance=variance) if pair.is_swamped else pair for pair in pairs]
 
 
 def _mean_variance(pairs: Sequence[Pair]) -> float:

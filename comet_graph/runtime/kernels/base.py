@@ -41,8 +41,10 @@ class Kernel:
     needs_whole_batch = False  # `begin` reads input 0, which must therefore enter the region whole
     indivisible = False  # it can't be cut at all, so it is a region by itself
     one_sample: ClassVar[bool] = False  # its region takes one row at a time
-    reads_output: ClassVar[bool] = False
+    reads_output = False
     smooth: ClassVar[bool] = False  # errors in what backward reads reach the gradients that flow upstream
+    bend = 0.0  # the error in input 0 that its curvature can bear; 0 if only relative error counts
+    has_soft_tails = False  # its slope has no jump, and fades by a steady factor if at all
     precision: ClassVar[Literal["low", "full", "same"]] = "same"  # under autocast
     uncast_inputs: ClassVar[tuple[int, ...]] = ()  # that `precision` doesn't apply to
 

@@ -22,6 +22,11 @@ class Function(Smooth):
     name: str
     settings: Sequence[float]
 
+    def __post_init__(self) -> None:
+        sharpness = self.settings[0] if self.name == "softplus" else 1 / self.settings[0] if self.settings else 1
+        self.bend = 0.0 if self.name == "square" else 0.25 / abs(sharpness)
+        self.has_soft_tails = self.name in ("softplus", "logsigmoid")
+
     def compute(self, inputs: Inputs) -> Tensor:
         return getattr(F if hasattr(F, self.name) else torch, self.name)(inputs[0], *self.settings)
 

@@ -29,36 +29,91 @@ class Smooth(Pointwise):
         return range(len(needs))
 
 
-@named("sigmoid")
-class Sigmoid(Smooth):
+class Curved(Smooth):
+    bend = 0.5
+
+
+@dataclass(kw_only=True)
+class Saturating(Curved):
+    """Backward reads the input, since an error there is relative in the result. Else it needs the result exactly."""
+
+    from_output: int = 0
+
+    bend = 0.25
     plain_keeps = "output"
 
+    def __post_init__(self) -> None:
+        self.reads_output = bool(self.from_output)
+
+    def reads(self, needs: Sequence[bool]) -> Sequence[int]:
+        return () if self.from_output else (0,)
+
+    def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
+        result = output if self.from_output else self.compute(inputs)
+        return (self.through(grad.to(result.dtype), result),)
+
+    def through(self, grad: Tensor, result: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+@named("sigmoid")
+class Sigmoid(Saturating):
     def compute(self, inputs: Inputs) -> Tensor:
         return torch.sigmoid(inputs[0])
 
+    def through(self, grad: Tensor, result: Tensor) -> Tensor:
+        return torch.ops.aten.sigmoid_backward(grad, result)
+
 
 @named("tanh")
-class Tanh(Smooth):
-    plain_keeps = "output"
+class Tanh(Saturating):
+    bend = 0.125
 
     def compute(self, inputs: Inputs) -> Tensor:
         return torch.tanh(inputs[0])
 
+    def through(self, grad: Tensor, result: Tensor) -> Tensor:
+        return torch.ops.aten.tanh_backward(grad, result)
+
+
+@named("softmax")
+@dataclass
+class Softmax(Saturating):
+    axis: int
+
+    precision = "full"
+
+    def coupled(self, rank: int) -> Sequence[int]:
+        return (self.axis,)
+
+    def compute(self, inputs: Inputs) -> Tensor:
+        return torch.softmax(inputs[0], self.axis)
+
+    def through(self, grad: Tensor, result: Tensor) -> Tensor:
+        return torch.ops.aten._softmax_backward_data(grad, result, self.axis, result.dtype)
+
 
 @named("softplus")
-class Softplus(Smooth):
+class Softplus(Curved):
+    bend = 0.25
+    has_soft_tails = True
+
     def compute(self, inputs: Inputs) -> Tensor:
         return F.softplus(inputs[0])
 
 
 @named("mish")
-class Mish(Smooth):
+class Mish(Curved):
+    has_soft_tails = True
+
     def compute(self, inputs: Inputs) -> Tensor:
         return F.mish(inputs[0])
 
 
-class SelfGated(Smooth):
+class SelfGated(Curved):
     """An activation that the codec has a kernel for."""
+
+    has_soft_tails = True
 
     @property
     def kind(self) -> Activation:
@@ -83,7 +138,7 @@ class Silu(SelfGated):
 
 
 @named("hardswish")
-class HardSwish(Smooth):
+class HardSwish(Curved):
     def compute(self, inputs: Inputs) -> Tensor:
         return F.hardswish(inputs[0])
 
@@ -106,7 +161,7 @@ class Gelu(SelfGated):
 
 @named("hardsigmoid")
 @dataclass
-class HardSigmoid(Smooth):
+class HardSigmoid(Curved):
     alpha: float
     beta: float
 
@@ -120,7 +175,7 @@ class HardSigmoid(Smooth):
 
 @named("elu")
 @dataclass
-class Elu(Smooth):
+class Elu(Curved):
     alpha: float
 
     def compute(self, inputs: Inputs) -> Tensor:
@@ -211,25 +266,3 @@ class GroupNorm(Norm):
         else:
             x = x.contiguous()
         return torch.group_norm(x, self.groups, weight, bias, self.eps)
-
-
-@named("softmax")
-@dataclass
-class Softmax(Pointwise):
-    """Reads its output, which is bounded, since masked inputs can be huge."""
-
-    axis: int
-
-    smooth = True
-    reads_output = True
-    precision = "full"
-    plain_keeps = "output"
-
-    def coupled(self, rank: int) -> Sequence[int]:
-        return (self.axis,)
-
-    def compute(self, inputs: Inputs) -> Tensor:
-        return torch.softmax(inputs[0], self.axis)
-
-    def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
-        return (torch.ops.aten._softmax_backward_data(grad, output, self.axis, output.dtype),)

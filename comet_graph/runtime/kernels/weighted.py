@@ -38,6 +38,9 @@ class Weighted(Kernel):
     def reads(self, needs: Sequence[bool]) -> Sequence[int]:
         return (0, 1) if needs[1] else (1,)
 
+    def trace(self, part: Part, inputs: Inputs) -> Tensor:
+        return self.plain(inputs)
+
     def fan_in(self, weight: Tensor) -> float:
         """How many weights feed one output element."""
         raise NotImplementedError

@@ -276,20 +276,21 @@ class Backward:
 
 
 def traced_gradients(run: Run, tensors: Sequence[Tensor], incoming: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Gradients that autograd can differentiate again, from a replay on the region's exact arguments."""
-    # Views keep one argument's gradient from also following its path through another.
-    arguments = {name: x.view_as(x) for name, x in zip(run.region.arguments, tensors, strict=True)}
-    values = dict(arguments)
-    for call in run.calls:
-        inputs = call.prepared([None if name is None else values[name] for name in call.step.inputs])
-        values[call.step.output] = call.kernel.trace(WHOLE, inputs)
+    """Gradients by PyTorch's own formulas, which it can batch and differentiate, from the region's exact arguments."""
+    with torch.enable_grad():
+        # Views keep one argument's gradient from also following its path through another.
+        arguments = {name: x.view_as(x) for name, x in zip(run.region.arguments, tensors, strict=True)}
+        values = dict(arguments)
+        for call in run.calls:
+            inputs = call.prepared([None if name is None else values[name] for name in call.step.inputs])
+            values[call.step.output] = call.kernel.trace(WHOLE, inputs)
     run.release_weights()
     wanted = [name for name in arguments if name in run.schedule.flows]
     found = torch.autograd.grad(
         [values[name] for name in incoming],
         [arguments[name] for name in wanted],
         list(incoming.values()),
-        create_graph=True,
+        create_graph=torch.is_grad_enabled(),
         allow_unused=True,
     )
     return dict(zip(wanted, found, strict=True))

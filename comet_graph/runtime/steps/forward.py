@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from comet_graph.errors import CometError
+from comet_graph.runtime.kernels.base import channels_last
 from comet_graph.runtime.kernels.norms import LiveNorm
 from comet_graph.runtime.spec import Region
 from comet_graph.runtime.steps.assembly import Collector
@@ -44,6 +45,7 @@ class Run:
         self.stored: dict[str, Stored] = {}  # the sources that this run writes
         self.leaves: list[Stored] = []  # the stored values behind all its sources
         self.fused: dict[int, FusedNorm] = {}  # by the index of each step in a chain
+        self.borrowed: list[Kept] = []  # of those, the ones kept as they are that plain PyTorch wouldn't hold
         self.is_probed = False
         self.earlier: Sequence[Stored] = ()  # what the region before reads, to prefetch
 
@@ -61,6 +63,10 @@ class Run:
                 self._forward_tile(storage, tile, values, writes, room), tile.unread, self.script.layer_outputs
             )
         self._keep_whole(storage, collector.results)
+        for name, stored in self.stored.items():
+            x = whole.get(name, collector.results.get(name))
+            if x is not None and isinstance(stored, Kept) and not self._plain_keeps(name, x):
+                self.borrowed.append(stored)
         self._share_sources(storage)
         self.release_weights()
         return tuple([collector.results[name] for name in region.outputs])
@@ -149,6 +155,11 @@ class Run:
             if name in tensors and isinstance(stored, Kept):
                 stored.write(Part(None if self.tiling.ragged else (0, self.tiling.rows)), tensors[name])
                 storage.pinned.add(address(tensors[name]))
+
+    def _plain_keeps(self, name: str, x: Tensor) -> bool:
+        """Whether PyTorch would save this very tensor, and not a cast, a copy, or something made from it."""
+        is_usual = x.dtype is not torch.bool and (x.is_contiguous() or x.is_contiguous(memory_format=channels_last(x)))
+        return is_usual and any(self.calls[i].dtype in (None, x.dtype) for i in self.script.keepers.get(name, ()))
 
     def _open_sources(self, storage: Storage, whole: Mapping[str, Tensor]) -> None:
         sources, leaves = self.sources, self.leaves

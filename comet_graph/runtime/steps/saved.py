@@ -6,8 +6,11 @@ stored a second time.
 """
 
 import fnmatch
+import math
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,15 +23,15 @@ from comet_graph.codec.packed import FLOAT_TYPES
 from comet_graph.errors import CometError
 from comet_graph.runtime.bounds.manager import Pass
 from comet_graph.runtime.spec import Edge
-from comet_graph.runtime.storage.tolerance import NodeKind, Tolerance, kind_of
+from comet_graph.runtime.storage.tolerance import Tolerance, kind_of, tolerance_of
 from comet_graph.runtime.tiles import address, has_data, tensor_bytes
 
 UNCAPTURED = "(uncaptured)"  # stands for the submodule in the names of what a module saves outside its graphs
 LEAST_BYTES = 16 * 2**10  # a smaller value isn't worth the calls
-_SEEN = "comet_graph"  # in a node's metadata: a weak reference to the gate that its output is, or None
+_SEEN = "comet_graph"  # in a node's metadata
 _RECENT = 8  # values that are looked at after every call; older ones, only at each collection of this many
-_SAMPLES = 1024
-_WIDEST_SPREAD = 32  # of the unit over a value's small elements
+_SMOOTH_CAP = 0.5  # the largest error in an activation's input
+_UNFELT = (Tolerance.UNREAD, Tolerance.RECTIFIED)  # no gradient changes, so these need no audit
 
 
 class SavedValues:
@@ -43,6 +46,10 @@ class SavedValues:
         self.exact: dict[int, tuple[StorageWeakRef, str, int]] = {}  # by address, with a name and a size
         self.counted: dict[int, StorageWeakRef] = {}  # what regions keep, and report themselves
         self.collections = 0
+        # While a graph is recorded for an audit: all that it saves, by name and use, and which of that got a code.
+        self.slots: dict[tuple[str, int], Slot] | None = None
+        self.edges: dict[str, None] = {}
+        self.uses: Counter[str] = Counter()
         if torch.is_grad_enabled() and not current.exact:
             manager = current.manager
             manager.usage, manager.mask_bytes, manager.kept_bytes = {}, {}, {}
@@ -61,9 +68,15 @@ class SavedValues:
 
     def skip(self, node: Any) -> None:
         """For a region, which stores its own values. What lies behind it has been collected."""
-        if self.waiting:
-            _follow_gates(node, kind_of(node.__class__))
         node.metadata[_SEEN] = None
+
+    def end_graph(self, results: Iterable[Any]) -> None:
+        """A value that is still in use stays exact, since the graph's audit wouldn't see a later code."""
+        self.collect("output", results)
+        if self.waiting:
+            self._encode_released(list(self.waiting))
+            self.waiting = {key: each for key, each in self.waiting.items() if (value := each()) and not value.is_felt}
+        self.slots, self.edges, self.uses = None, {}, Counter()
 
     def note(self, name: str, tensor: Tensor) -> None:
         """Counts a tensor that is held for backward."""
@@ -110,35 +123,39 @@ class SavedValues:
 
     def _visit(self, place: str, node: Any) -> None:
         kind = kind_of(node.__class__)
-        if self.waiting:
-            _follow_gates(node, kind)
-        for field, tolerance in kind.fields:
+        for field, listed in kind.fields:
             for index, (slot, tensor) in enumerate(_saved_in(node, field)):
                 if tensor is None or not _is_activation(tensor):
                     continue
                 name = f"{place}:{kind.name}.{field}"
                 self.note(name, tensor)
-                is_tolerant = tolerance is not Tolerance.NONE and not index and tensor.dtype in FLOAT_TYPES
-                if is_tolerant or (tensor.dtype == torch.bool and field != "tensors"):
-                    self._take_over(name, node, slot, tensor, tolerance)
+                if tensor.untyped_storage().nbytes() < LEAST_BYTES or not has_data(tensor):
+                    continue
+                tolerance = Tolerance.NONE if index else tolerance_of(node, field, listed)
+                if tensor.dtype == torch.bool and field != "tensors":
+                    tolerance = Tolerance.UNREAD
+                elif not self._may_change(place, name, tensor, tolerance):
+                    tolerance = Tolerance.NONE
+                self._take_over(name, node, slot, tensor, tolerance)
 
-    def _take_over(self, name: str, node: Any, slot: Any, tensor: Tensor, tolerance: Tolerance) -> None:
-        if tensor.untyped_storage().nbytes() < LEAST_BYTES or not has_data(tensor):
-            return
-        if tensor.dtype != torch.bool and self.current.manager.policy.name == "lossless":
-            return
+    def _may_change(self, place: str, name: str, tensor: Tensor, tolerance: Tolerance) -> bool:
+        if tensor.dtype not in FLOAT_TYPES or self.current.manager.policy.name == "lossless":
+            return False
+        return place != UNCAPTURED or tolerance in _UNFELT or self._pinned(name) is not None  # it can't be run again
+
+    def _take_over(self, name: str, node: Any, saved: Any, tensor: Tensor, tolerance: Tolerance) -> None:
         key = address(tensor)
-        value = self.waiting[key]() if key in self.waiting else None
-        if value is None:
-            value = _Value(name, tensor)
+        value = (self.waiting[key]() if key in self.waiting else None) or _Value(name, tensor)
+        if tolerance is not Tolerance.NONE and value.bears(tolerance, node, tensor):
             self.waiting[key] = weakref.ref(value)
-        if tolerance is Tolerance.IF_MULTIPLIED:
-            value.is_gate, node.metadata[_SEEN] = True, weakref.ref(value)
-        elif tolerance is Tolerance.BY_VECTOR and not value.scale_by_norms(node, tensor):
+        elif self.slots is not None and type(tensor) is Tensor:
+            value = _Value(name, tensor)
+        else:
             return
-        elif tolerance is Tolerance.RECTIFIED:
-            value.rectified_view = len(value.views)
-        slot.register_hooks(value.add, _unpack)
+        saved.register_hooks(value.add, _unpack)
+        if self.slots is not None:
+            self.uses[name] += 1
+            self.slots[name, self.uses[name]] = saved.data
 
     def _encode_released(self, keys: Iterable[int]) -> None:
         for key in keys:
@@ -149,16 +166,20 @@ class SavedValues:
                     self._encode(value)
 
     def _encode(self, value: "_Value") -> None:
-        whole = value.whole()
+        whole, name, current = value.whole(), value.name, self.current
         if whole.dtype == torch.bool:
             value.replace_with(codec.pack_mask(whole))
-        elif (code := self.current.open_opaque(value.name, self._pinned(value.name))) is not None:
-            if value.scale is not None and not code.bound.relative:
-                value.scale = None
+        else:
+            current.manager.add_opaque(name, self._pinned(name))
+            if (bound := current.bound(name, current.manager.edges.get(name))) is None:
+                return
+            value.scale, step = value.scale if bound.relative else None, 2 * bound.value
             whole = whole if value.scale is None else whole / value.scale
-            unit = _unit(whole, value.is_gate) if code.bound.relative else 1.0
-            grid = codec.Grid(2 * code.bound.value * unit, symbols=codec.Symbols.SIGNED, seed=code.seed)
-            value.replace_with(codec.encode(whole, grid, site=(id(self.current.manager), value.name)))
+            sized = codec.typical_step(whole, step, None, 2 * value.cap) if bound.relative else step
+            grid = codec.Grid(sized, symbols=codec.Symbols.SIGNED, seed=current.seed(name))
+            value.replace_with(codec.encode(whole, grid, site=(current.manager.seed, name)))
+            if value.is_felt:
+                self.edges[name] = None
         self.encoded.append(weakref.ref(value))
 
     def _pinned(self, name: str) -> Edge | None:
@@ -181,15 +202,26 @@ class _Value:
         self.scale: Tensor | None = None  # what the code is a multiple of
         self.scaled_view = 0
         self.rectified_view: int | None = None
-        self.is_gate = False
-        self.multiplied: bool | None = None  # for a gate: whether every use of it so far is a product
+        self.cap = math.inf
+        self.is_felt = False  # whether its error changes any gradient
 
-    def add(self, tensor: Tensor) -> tuple["_Value", int]:
+    def bears(self, tolerance: Tolerance, node: Any, tensor: Tensor) -> bool:
+        """Gets ready for a view with this tolerance, if it can."""
+        if tolerance is Tolerance.BY_VECTOR and not self._scale_by_norms(node, tensor):
+            return False
+        if tolerance is Tolerance.RECTIFIED:
+            self.rectified_view = len(self.views)
+        elif tolerance is Tolerance.SMOOTH:
+            self.cap = _SMOOTH_CAP
+        self.is_felt |= tolerance not in _UNFELT
+        return True
+
+    def add(self, tensor: Tensor) -> "Slot":
         self.views.append((tensor.detach(), tensor._version))
         self.geometry.append((tensor.shape, tensor.stride(), tensor.storage_offset()))
-        return self, len(self.geometry) - 1
+        return Slot(self, len(self.geometry) - 1)
 
-    def scale_by_norms(self, node: Any, tensor: Tensor) -> bool:
+    def _scale_by_norms(self, node: Any, tensor: Tensor) -> bool:
         if self.scale is not None or node._saved_ord != 2 or not node._saved_keepdim or not self._is_whole(tensor):
             return False
         norms = node._saved_result.detach().to(tensor.dtype)
@@ -202,7 +234,7 @@ class _Value:
 
     def can_be_encoded(self) -> bool:
         intact = all(x._version == version and x.dtype == self.views[0][0].dtype for x, version in self.views)
-        return bool(self.views) and intact and (not self.is_gate or bool(self.multiplied))
+        return bool(self.views) and intact and (self.scale is None or self.cap == math.inf)
 
     def whole(self) -> Tensor:
         """All of the storage: in a view's shape if possible, which the codec's predictors can use."""
@@ -218,8 +250,17 @@ class _Value:
         self.code, self.views, self.storage = code, [], None
 
 
-def _unpack(packed: tuple[_Value, int]) -> Tensor:
-    value, index = packed
+@dataclass
+class Slot:
+    """What a node holds in place of a tensor. An audit empties it for a while."""
+
+    value: _Value | None
+    view: int
+
+
+def _unpack(slot: Slot) -> Tensor:
+    value, index = slot.value, slot.view
+    assert value is not None
     if value.code is None:
         tensor, version = value.views[index]
         if tensor._version != version:
@@ -244,27 +285,6 @@ def _saved_in(node: Any, field: str) -> Iterable[tuple[Any, Tensor | None]]:
     except RuntimeError:  # freed, or changed in place: autograd says so itself if backward comes this way
         return ()
     return zip(slots, saved if isinstance(saved, tuple) else (saved,), strict=True)
-
-
-def _follow_gates(node: Any, kind: NodeKind) -> None:
-    for parent, _ in node.next_functions:
-        reference = None if parent is None or type(parent) is _Leaf else parent.metadata.get(_SEEN)
-        if reference is None or (gate := reference()) is None:
-            continue
-        if kind.rearranges:
-            node.metadata[_SEEN] = reference
-        else:
-            gate.multiplied = kind.multiplies and gate.multiplied is not False
-
-
-def _unit(x: Tensor, is_gate: bool) -> Tensor:
-    """The RMS, unless huge elements such as a mask's -1e9 make it dwarf the rest. No probe would notice that here."""
-    rms = codec.statistics(x)[0]
-    if not is_gate:
-        sample = x.as_strided((x.numel(),), (1,))[:: x.numel() // _SAMPLES | 1].abs().float()
-        small = sample.masked_fill(sample == 0, torch.nan).nanquantile(0.1)
-        rms = torch.fmin(rms, _WIDEST_SPREAD * small)
-    return rms.clamp(min=1e-30)
 
 
 def _is_activation(tensor: Tensor) -> bool:

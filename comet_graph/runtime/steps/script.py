@@ -56,6 +56,12 @@ class Script:
         region, read = schedule.region, schedule.needed & tiling.shared
         self.read_weights = [(position, name) for position, name in enumerate(region.arguments) if name in read]
         self.constant_outputs = [position for position, name in enumerate(region.outputs) if name not in schedule.flows]
+        self.keepers: dict[str | None, list[int]] = {}  # by value, the steps for which plain PyTorch saves it
+        for index, step in enumerate(steps):
+            keeps = step.prototype.plain_keeps
+            kept = [step.inputs[position] for position in schedule.reads[index] if keeps != "output"]
+            for name in kept + [step.output] * (keeps in ("output", "both")):
+                self.keepers.setdefault(name, []).append(index)
         self.backward = self._reversed(schedule.needs)
         self.backward_for_sums = schedule.needs_for_sums and self._reversed(schedule.needs_for_sums)
 

@@ -1,9 +1,9 @@
 """One forward pass of a network: runs its regions as autograd nodes and decides how each value is stored."""
 
 import contextlib
-import zlib
+import weakref
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from comet_graph.errors import CometError
-from comet_graph.runtime.bounds.manager import Pass
+from comet_graph.runtime.kernels.base import channels_last
 from comet_graph.runtime.kernels.norms import LiveNorm
 from comet_graph.runtime.spec import Budget, Edge, Region
 from comet_graph.runtime.steps.backward import Backward, traced_gradients
 from comet_graph.runtime.steps.forward import Run
-from comet_graph.runtime.steps.saved import SavedValues
+from comet_graph.runtime.steps.saved import SavedValues, Slot
 from comet_graph.runtime.steps.schedule import schedule_for
 from comet_graph.runtime.storage.sources import Coded, Kept, Normalised, Source, Stored
 from comet_graph.runtime.storage.spill import SpillStore
@@ -24,6 +24,30 @@ from comet_graph.runtime.tiles import Part, address, has_data
 from comet_graph.runtime.transfers import moved_to
 
 _AS_IT_IS = contextlib.nullcontext()
+_RELEASED = object()
+
+
+class Held:
+    """What one run of a graph has saved, in a form that another run of it can replace."""
+
+    def __init__(self) -> None:
+        self.edges: dict[str, None] = {}  # that got a code, in order
+        self.nodes: list[weakref.ref[Any]] = []
+        self.slots: dict[tuple[str, int], Slot] = {}
+
+    def release(self) -> None:
+        for node in filter(None, (reference() for reference in self.nodes)):
+            node.run = node.run and _RELEASED
+        for slot in self.slots.values():
+            slot.value = None
+
+    def refill(self, other: "Held") -> None:
+        for own, theirs in zip(self.nodes, other.nodes, strict=True):
+            if (node := own()) is not None and node.run is _RELEASED and (source := theirs()) is not None:
+                node.run, source.run = source.run, None
+        for key, slot in self.slots.items():
+            if (filled := other.slots.get(key)) is not None:
+                slot.value, slot.view, filled.value = filled.value, filled.view, None
 
 
 class Tape:
@@ -46,6 +70,28 @@ class Tape:
         self.unspillable_bytes = 0
         self.last_run: Run | None = None
         self.spill_store = SpillStore()
+        self.private: set[str] = set()  # values whose gradients only regions see
+        self.borrowed: list[Kept] = []  # kept as they are, though plain PyTorch wouldn't hold them
+        self.held: Held | None = None
+
+    def repeater(self) -> Callable[[Collection[str], Collection[str]], "Tape"]:
+        """Makes tapes that start where this one stands, with the arguments of `Pass.with_other_dither`."""
+        start, edges, bounds = self.current.repeated(), self.edges, self.saved.error_bounds
+        rest = self.training, self.budget, self.batch
+        return lambda *dither: Tape(edges, SavedValues(start.with_other_dither(*dither), bounds), *rest)
+
+    def record(self) -> Held:
+        self.held = Held()
+        self.saved.slots, self.saved.edges = self.held.slots, self.held.edges
+        return self.held
+
+    def finish(self, arguments: Iterable[Any], results: Sequence[Any]) -> None:
+        """Ends the graph. The caller may change its arguments and results wherever plain PyTorch allows that."""
+        self.saved.end_graph(results)
+        if self.borrowed:
+            exposed = {address(x) for x in (*arguments, *results) if isinstance(x, Tensor) and torch._C._has_storage(x)}
+            for kept in self.borrowed:
+                kept.copy(exposed)
 
     def run(self, region: Region, *tensors: Tensor) -> Any:
         """The region's output, or a tuple if it has several."""
@@ -79,12 +125,12 @@ class Tape:
         bound = None if exact else self.current.bound(name, self.edges.get(name))
         if bound is None:
             return Kept(name)
-        seed = self.current.seed()
-        if seed is not None:
-            seed += zlib.crc32(name.encode(errors="replace")) << 24
-        if norm is not None and self.edges[name].grid != "rms":
-            return Normalised(name, bound, seed, norm, self.edges[name].grid == "split")
-        return Coded(name, bound, seed)
+        edge, seed = self.edges[name], self.current.seed(name)
+        if self.held is not None:
+            self.held.edges[name] = None
+        if norm is not None and edge.grid != "rms":
+            return Normalised(name, edge, bound, seed, norm)
+        return Coded(name, edge, bound, seed)
 
     def encode(self, stored: Stored, part: Part, value: Tensor, encoder: Callable[..., Any] | None = None) -> None:
         assert isinstance(stored, Coded)
@@ -96,6 +142,8 @@ class Tape:
             inspector(stored, part, exact)
 
     def _settle(self, run: Run, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        self.private.update(run.region.private)
+        self.borrowed += run.borrowed
         if self.current.exact:
             self.pinned.update(address(x) for x in tensors)
             return
@@ -114,9 +162,12 @@ class Tape:
         for name, stored in run.stored.items():
             if name in self.edges and self.edges[name].offload:
                 stored.spill(self.spill_store)
-            elif isinstance(stored, Kept) and name in self.manager.edges:
+            elif isinstance(stored, Kept):
                 for x in stored.chunks.items.values():
-                    self.saved.leave_out(x)
+                    if name in self.manager.edges:
+                        self.saved.leave_out(x)
+                    else:
+                        self.saved.note(name, x)
 
     def _make_room(self, region: Region, budget: Budget) -> None:
         """Spill the oldest values if the data has compressed worse than planned."""
@@ -141,8 +192,12 @@ class _RegionNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tape: Tape, run: Run, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.run, ctx.current, ctx.is_metered = run, tape.current, False
-        ctx.filter_strides = [
-            (position, x.stride()) for position, x in enumerate(tensors) if type(x) is Parameter and x.dim() > 2
+        if tape.held is not None:
+            tape.held.nodes.append(weakref.ref(ctx))
+        ctx.layouts = [
+            (position, x.stride() if x.is_contiguous() or type(x) is Parameter else None)
+            for position, (name, x) in enumerate(zip(run.region.arguments, tensors, strict=True))
+            if x.requires_grad and name not in tape.private
         ]
         if tape.current.exact:  # every argument is saved, for double backward
             tape.pinned.update(address(x) for x in tensors)
@@ -164,42 +219,59 @@ class _RegionNode(torch.autograd.Function):
                 "Backward has already run through this forward pass and freed its saved values. "
                 "Pass retain_graph=True to the first backward() to run another."
             )
-        tensors = ctx.saved_tensors
         region = run.region
         incoming = {name: grad for name, grad in zip(region.outputs, grads, strict=True) if grad is not None}
         results: Mapping[str, Tensor] = {}
         if incoming:
             first = next(iter(incoming.values()))
-            has_values, device = has_data(first), "cpu" if first.is_cpu else first.device.type
+            is_traced = torch.is_grad_enabled() or not torch._C._has_storage(first)  # or batched
+            has_values, device = is_traced or has_data(first), "cpu" if first.is_cpu else first.device.type
             if has_values and not (ctx.is_metered or current.exact):
                 _meter(ctx)
             with torch.autocast(device, enabled=False) if _autocast_is_on(device) else _AS_IT_IS:
-                results = _differentiate(run, current, tensors, incoming, has_values)
+                results = _traced(ctx, incoming) if is_traced else _differentiate(ctx, incoming, has_values)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.run = None
         found = list(map(results.get, region.arguments))
-        for position, strides in ctx.filter_strides:
-            if (grad := found[position]) is not None:
-                found[position] = _strided_like_weight(grad, strides)
+        for position, strides in ctx.layouts:
+            if (grad := found[position]) is not None and torch._C._has_storage(grad):
+                found[position] = _as_plain(grad, strides)
         return (None, None, *found)
 
 
-def _strided_like_weight(grad: Tensor, strides: tuple[int, ...]) -> Tensor:
-    """Autograd copies a gradient into its weight's layout, but ignores axes of length 1, of which DDP then warns."""
-    lengths = {length for length, own, wanted in zip(grad.shape, grad.stride(), strides, strict=True) if own != wanted}
-    return grad.as_strided(grad.shape, strides) if lengths == {1} else grad
+def _as_plain(grad: Tensor, strides: tuple[int, ...] | None) -> Tensor:
+    """Other code may count on plain PyTorch's layout: a contiguous value's or a weight's own, and else a usual one.
+
+    That includes axes of length 1, by whose strides some kernels choose their path, and of which DDP warns.
+    """
+    if strides is None:
+        return grad if grad.is_contiguous(memory_format=channels_last(grad)) else grad.contiguous()
+    if grad.stride() == strides or 0 in strides:
+        return grad
+    if all(n == 1 or own == wanted for n, own, wanted in zip(grad.shape, grad.stride(), strides, strict=True)):
+        return grad.as_strided(grad.shape, strides)
+    return grad.new_empty_strided(grad.shape, strides).copy_(grad)
 
 
-def _differentiate(
-    run: Run, current: Pass, tensors: Sequence[Tensor], incoming: Mapping[str, Tensor], has_values: bool
-) -> Mapping[str, Tensor]:
-    if torch.is_grad_enabled():
-        if not current.exact:
-            raise CometError(
-                f"Double backward (create_graph=True) can't pass through {run.region.outputs[0]!r}, whose saved values "
-                "are compressed or packed. Run that forward pass inside `with comet_graph.exact(net):`."
-            )
-        return traced_gradients(run, tensors, incoming)
+def _traced(ctx: Any, incoming: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    if not ctx.current.exact:
+        kind = "Double backward (create_graph=True)" if torch.is_grad_enabled() else "A batch of gradients"
+        raise CometError(
+            f"{kind} can't pass through {ctx.run.region.outputs[0]!r}, whose saved values are compressed or packed. "
+            "Run that forward pass inside `with comet_graph.exact(net):`."
+        )
+    return traced_gradients(ctx.run, ctx.saved_tensors, incoming)
+
+
+def _differentiate(ctx: Any, incoming: Mapping[str, Tensor], has_values: bool) -> Mapping[str, Tensor]:
+    run, current = ctx.run, ctx.current
+    # Unpacking a weight makes autograd check that it hasn't changed.
+    if current.exact:
+        slots = ctx._raw_saved_tensors
+        for position, _ in run.script.read_weights:
+            slots[position].unpack()
+    else:
+        _ = ctx.saved_tensors
     for stored in run.leaves:
         stored.fetch()
     for stored in run.earlier:

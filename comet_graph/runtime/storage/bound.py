@@ -1,7 +1,7 @@
 """An edge's current bound."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from comet_graph.runtime.storage.scales import Scales
@@ -17,7 +17,7 @@ LOOSEST_SMOOTH = 0.25
 @dataclass(frozen=True)
 class Bound:
     value: float  # half the step of the grid
-    relative: bool = True  # in units of the value's RMS, or of each channel's standard deviation
+    relative: bool = True  # in units of the value's typical size, or of each channel's standard deviation
     below: float = 0.0  # on a split grid, the bound where the ReLU is closed, if that is looser
     coder: str = "blocks"
     scales: Scales | None = None  # where the channels of a value that no norm reads differ in size
@@ -26,6 +26,10 @@ class Bound:
     @property
     def below_factor(self) -> float:
         return max(self.below / self.value, 1.0)
+
+    def at_most(self, limit: float) -> "Bound":
+        """Both sides of a split grid tighten alike."""
+        return self if self.value <= limit else replace(self, value=limit, below=self.below * limit / self.value)
 
     def state(self) -> list[Any]:
         """The coder is left out: it follows the clock, and is chosen again."""

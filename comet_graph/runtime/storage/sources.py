@@ -1,6 +1,6 @@
 """Where backward gets a value from: the tensor itself, its code, or a replay from other sources."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,9 +13,11 @@ from comet_graph.errors import CometError
 from comet_graph.runtime.kernels.base import per_channel
 from comet_graph.runtime.kernels.norms import LiveNorm
 from comet_graph.runtime.runner import StepRunner
+from comet_graph.runtime.spec import Edge
 from comet_graph.runtime.storage.bound import Bound
 from comet_graph.runtime.storage.spill import SpilledItem, SpillStore
-from comet_graph.runtime.tiles import Chunks, Part, take, tensor_bytes, unpacked, within
+from comet_graph.runtime.storage.units import step_for
+from comet_graph.runtime.tiles import Chunks, Part, address, take, tensor_bytes, unpacked, within
 
 
 class Source:
@@ -125,6 +127,13 @@ class Kept(Stored):
         self.versions.append(value._version)
         self.raw_bytes += tensor_bytes(value)
 
+    def copy(self, exposed: Collection[int]) -> None:
+        """Moves out of the memory at these addresses, which others may change."""
+        for index, (part, x) in enumerate(self.chunks.items.items()):
+            if address(x) in exposed and x._version == self.versions[index]:
+                self.chunks.items[part] = own = x.clone()
+                self.versions[index] = own._version
+
     def spill(self, spill_store: SpillStore) -> None:
         super().spill(spill_store)
         self.versions = []
@@ -146,13 +155,14 @@ class Coded(Stored):
     symbols = codec.Symbols.SIGNED
     decodes = 1  # how often backward typically reads it
 
-    def __init__(self, name: str, bound: Bound, seed: int | None) -> None:
+    def __init__(self, name: str, edge: Edge, bound: Bound, seed: int | None) -> None:
         super().__init__(name)
+        self.edge = edge
         self.bound = bound
         self.seed = seed
         self.elements = 0
         self.scales = bound.scales
-        self.spots: Any = None  # on probe steps
+        self.checksum: Tensor | None = None  # on probe steps, to notice a batch that is repeated
 
     @property
     def expected_bytes(self) -> int:
@@ -172,32 +182,29 @@ class Coded(Stored):
             self.scales = None
         return value.movedim(-1, 1) if self.is_turned else value
 
-    def turned_back(self, value: Tensor) -> Tensor:
-        return value.movedim(1, -1) if self.is_turned else value
-
     def unit(self, part: Part, value: Tensor) -> Tensor | float:
         """What the bound is a multiple of. Taken per tile and on the device, so nothing is read back."""
-        if self.scales is not None:
-            return self.scales.times(1.0, value.device)
-        return codec.rms_step(value, 1.0) if self.bound.relative else 1.0
+        scales = None if self.scales is None else self.scales.on(value.device)
+        turned = value.movedim(-1, 1) if self.is_turned else value
+        return codec.typical_step(turned, 1.0, scales) if self.bound.relative else 1.0
 
     def grid(self, part: Part, value: Tensor) -> codec.Grid:
-        step = 2 * self.bound.value
-        if self.scales is not None:
-            return codec.Grid(self.scales.times(step, value.device), None, self.symbols, 1.0, self._seed(part))
-        return codec.Grid(
-            codec.rms_step(value, step) if self.bound.relative else step, None, self.symbols, 1.0, self._seed(part)
-        )
+        """For a tile that hasn't been turned."""
+        step: Tensor | float = 2 * self.bound.value
+        if self.bound.relative:
+            turned = self.turned(part, value)
+            scales = None if self.scales is None else self.scales.on(value.device)
+            step = step_for(self.edge, value, turned, 2 * self.bound.value, scales)
+        return codec.Grid(step, None, self.symbols, 1.0, self._seed(part))
 
     def _seed(self, part: Part) -> int | None:
         return None if self.seed is None else codec.spaced(self.seed, (part.rows or (0,))[0] + (part.span[0] << 32))
 
     def write(self, part: Part, value: Tensor, encoder: Callable[..., codec.Packed] | None = None) -> None:
         """An `encoder` takes the place of `codec.encode`, and its arguments after the value."""
-        if self.scales is not None:
-            value = self.turned(part, value)
+        turned = value if self.scales is None else self.turned(part, value)
         how = (self.grid(part, value), self.bound.coder, (self.name, len(self.chunks.items)))
-        self.chunks.items[part] = codec.encode(value, *how) if encoder is None else encoder(*how)
+        self.chunks.items[part] = codec.encode(turned, *how) if encoder is None else encoder(*how)
         self.raw_bytes += value.nbytes
         self.elements += value.numel()
 
@@ -217,9 +224,9 @@ class Normalised(Coded):
 
     decodes = 3
 
-    def __init__(self, name: str, bound: Bound, seed: int | None, norm: LiveNorm, split: bool) -> None:
-        super().__init__(name, bound, seed)
-        self.norm, self.scales = norm, None
+    def __init__(self, name: str, edge: Edge, bound: Bound, seed: int | None, norm: LiveNorm) -> None:
+        super().__init__(name, edge, bound, seed)
+        self.norm, self.scales, split = norm, None, edge.grid == "split"
         self.symbols = codec.Symbols.SPLIT if split else codec.Symbols.PLAIN
         # An absolute bound holds for the normalised value too, or narrow channels would be all noise.
         norm.grid = (2 * bound.value, bound.relative, split)

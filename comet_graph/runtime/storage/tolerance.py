@@ -1,38 +1,36 @@
 """Which of the values that PyTorch's own autograd nodes save can bear an error. Whatever isn't listed stays exact.
 
-A value is listed only if the gradient is linear in it, or a smooth and bounded function of it. That leaves out a
-divisor, a logarithm's input, anything compared with a threshold, a ReLU's aside, a log-sum-exp and the attention that
-uses one, a norm's input, a layer's weight, and all that a custom function saves.
+A value is listed only if no gradient reads its elements, if its error reaches nothing but a weight's gradient, or if
+the gradient is a bounded function of it. That leaves out the factors of two activations, a softmax's or a gate's
+result, a divisor, a logarithm's input, a norm's input, and all that a custom function saves.
 """
 
 import enum
 import functools
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from torch import nn
 
 
 class Tolerance(enum.Enum):
     NONE = enum.auto()
-    ANY = enum.auto()
-    RECTIFIED = enum.auto()  # provided that what is positive stays so
-    # A gate or a softmax. Where it saturates, a logarithm or a division after it would magnify the error without limit.
-    IF_MULTIPLIED = enum.auto()
+    UNREAD = enum.auto()  # only its shape counts
+    RECTIFIED = enum.auto()  # only whether it is positive counts
+    BESIDE_WEIGHT = enum.auto()  # provided that the other factor is a weight
+    SMOOTH = enum.auto()  # up to an absolute cap
     BY_VECTOR = enum.auto()  # in proportion to the norm of each vector, which the node saves as its result
 
 
-_PRODUCTS = {
+_LAYERS = {
     "Mul": "self other",
-    "Addcmul": "tensor1 tensor2",
     "Mm": "self",
     "Addmm": "mat1",
     "GroupedMm": "self",
     "Linear": "input self",
-    "Bmm": "self mat2",
-    "Baddbmm": "batch1 batch2",
     "Convolution": "input",
-    "NativeDropout": "",
 }
-_SMOOTH = {"Gelu": "self", "Silu": "self", "Mish": "self", "Glu": "self"}
+_SMOOTH = {"Gelu": "self", "Silu": "self", "Mish": "self"}
 _SHAPE_ONLY = {"IndexAdd": "source", "IndexCopy": "source", "Gather": "self", "FftR2C": "self"} | {
     f"{kind}{rank}D{suffix}": "self"
     for kind in ("AvgPool", "AdaptiveAvgPool", "AdaptiveMaxPool", "ReflectionPad", "ReplicationPad", "MaxPool")
@@ -40,13 +38,14 @@ _SHAPE_ONLY = {"IndexAdd": "source", "IndexCopy": "source", "Gather": "self", "F
     for suffix in ["WithIndices" * (kind == "MaxPool")]
 }
 _TABLE = {
-    Tolerance.ANY: _PRODUCTS | _SMOOTH | _SHAPE_ONLY,
-    Tolerance.IF_MULTIPLIED: dict.fromkeys(("Softmax", "SafeSoftmax", "Sigmoid", "Tanh"), "result"),
+    Tolerance.UNREAD: _SHAPE_ONLY,
+    Tolerance.BESIDE_WEIGHT: _LAYERS,
+    Tolerance.SMOOTH: _SMOOTH,
     Tolerance.RECTIFIED: {"Relu": "result"},
     Tolerance.BY_VECTOR: {"LinalgVectorNorm": "self"},
 }
 _REARRANGING = {"View", "UnsafeView", "ReshapeAlias", "Expand", "Permute", "Transpose", "T", "Squeeze", "Unsqueeze"}
-_REARRANGING |= {"Alias", "Clone", "ToCopy"}
+_REARRANGING |= {"Alias", "Clone", "ToCopy", "Select", "Slice", "Unbind", "Split"}
 
 
 # Custom operators that are known to be products, of the first tensor that they save and a weight.
@@ -56,7 +55,6 @@ _CUSTOM_PRODUCTS = {"GeneratedBackwardFor_transformers_grouped_mm_fallback_defau
 class NodeKind(NamedTuple):
     name: str
     fields: tuple[tuple[str, Tolerance], ...]  # where a field is a list, the tolerance is its first entry's
-    multiplies: bool
     rearranges: bool
 
 
@@ -68,7 +66,18 @@ def kind_of(node_class: type) -> NodeKind:
         field: tolerance for tolerance, nodes in _TABLE.items() for field in nodes.get(name, "").split() if is_builtin
     }
     if name in _CUSTOM_PRODUCTS:
-        listed["tensors"] = Tolerance.ANY
+        listed["tensors"] = Tolerance.BESIDE_WEIGHT
     saved = [field.removeprefix("_raw_saved_") for field in dir(node_class) if field.startswith("_raw_saved_")]
     fields = tuple((field, listed.get(field, Tolerance.NONE)) for field in saved)
-    return NodeKind(name, fields, is_builtin and name in _PRODUCTS, is_builtin and name in _REARRANGING)
+    return NodeKind(name, fields, is_builtin and name in _REARRANGING)
+
+
+def tolerance_of(node: Any, field: str, listed: Tolerance) -> Tolerance:
+    """What the table's entry comes to for this node."""
+    if listed is not Tolerance.BESIDE_WEIGHT:
+        return listed
+    other = node.next_functions[{"mat1": 2, "other": 0}.get(field, 1)][0]
+    while other is not None and kind_of(other.__class__).rearranges:
+        other = other.next_functions[0][0]
+    is_weight = other is None or isinstance(getattr(other, "variable", None), nn.Parameter)
+    return listed if is_weight else Tolerance.NONE

@@ -94,7 +94,15 @@ class _Converter:
             initializers=[x for x in arguments if x in weights], opset_imports={KERNEL_DOMAIN: 1, CALL_DOMAIN: 1},
         )  # fmt: skip
         graph.meta["arguments"], graph.meta["symbols"] = [x.name for x in arguments], self.sizes.values
+        given = self.graph.find_nodes(op="placeholder")
+        graph.meta["written"] = [self.whole[x].name for x in given if self._may_change(x)]
         return graph
+
+    def _may_change(self, argument: fx.Node) -> bool:
+        """Running statistics change with no sign of it, also inside calls that we don't look into."""
+        is_vector = any(x.dim() < 2 and not x.requires_grad for x in tensors_of(argument)) and argument in self.weights
+        is_statistic = not self.effects.statistics.isdisjoint(self.effects.memory.get(argument, ()))
+        return is_vector or is_statistic or self.effects.is_written(argument)
 
     def _argument(self, node: fx.Node) -> ir.Value:
         label = str(node.target).removeprefix("L_").strip("_")

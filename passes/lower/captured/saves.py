@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from comet_graph.ir import annotations
 from comet_graph.passes.lower.captured.calls import example, is_dense, storage_of, tensors_of
 from comet_graph.passes.lower.captured.sizes import Sizes
-from comet_graph.runtime.storage.tolerance import Tolerance, kind_of
+from comet_graph.runtime.storage.tolerance import Tolerance, kind_of, tolerance_of
 
 
 class Saves:
@@ -71,4 +71,5 @@ def _saved_by(node: Any) -> Iterator[tuple[Tensor, bool]]:
             saved = getattr(node, "saved_tensors" if field == "tensors" else f"_saved_{field}", None)
             for index, tensor in enumerate(saved if isinstance(saved, tuple) else (saved,)):
                 if is_dense(tensor):
-                    yield tensor, tolerance is not Tolerance.NONE and not index and tensor.is_floating_point()
+                    is_tolerant = tolerance_of(node, field, tolerance) is not Tolerance.NONE
+                    yield tensor, is_tolerant and not index and tensor.is_floating_point()

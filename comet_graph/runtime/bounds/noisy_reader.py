@@ -1,4 +1,4 @@
-"""Readers that change one code, and derive everything that follows from it again."""
+"""Reads as if one code had been rounded once more, and derives everything that follows from it again."""
 
 import torch
 from torch import Tensor
@@ -6,10 +6,10 @@ from torch import Tensor
 from comet_graph.runtime.bounds.sampling import noise_like
 from comet_graph.runtime.kernels.base import per_channel
 from comet_graph.runtime.storage.sources import Coded, Normalised, NormOutput, Reader, Source
-from comet_graph.runtime.tiles import Part, take
+from comet_graph.runtime.tiles import Part
 
 
-class ChangedReader(Reader):
+class NoisyReader(Reader):
     def __init__(self, base: Reader, code: Coded) -> None:
         super().__init__()
         self.base = base
@@ -17,7 +17,11 @@ class ChangedReader(Reader):
 
     def change(self, part: Part, like: Tensor) -> Tensor:
         """What is added to a part of the code's own value."""
-        raise NotImplementedError
+        code = self.code
+        unit = code.unit(part, like)
+        if isinstance(unit, Tensor) and unit.numel() > 1 and not code.is_turned:
+            unit = per_channel(unit, like)
+        return noise_like(like).mul_(unit * code.bound.value)
 
     def load(self, source: Source, part: Part) -> Tensor:
         code = self.code
@@ -33,26 +37,3 @@ class ChangedReader(Reader):
         if source.rectify if isinstance(source, NormOutput) else not isinstance(code, Normalised):
             change = torch.ops.aten.hardshrink_backward(change, value, 0.0)  # zeros stay exact
         return change.add_(value)
-
-
-class NoisyReader(ChangedReader):
-    """Reads as if the code had been rounded once more."""
-
-    def change(self, part: Part, like: Tensor) -> Tensor:
-        code = self.code
-        unit = code.unit(part, like)
-        if isinstance(unit, Tensor) and unit.numel() > 1 and not code.is_turned:
-            unit = per_channel(unit, like)
-        return noise_like(like).mul_(unit * code.bound.value)
-
-
-class RepairedReader(ChangedReader):
-    """Reads the values that were kept exactly in place of their decoded ones."""
-
-    def change(self, part: Part, like: Tensor) -> Tensor:
-        code, spots = self.code, self.code.spots
-        assert spots is not None
-        change = code.chunks.gather(
-            part, lambda packed, held, wanted: take(code.turned_back(spots.repair(held, packed)), wanted)
-        )
-        return torch.empty_like(like).copy_(change)
