@@ -1,6 +1,7 @@
 """Lowers a graph that TorchDynamo captured. A call becomes a kernel only if a rule understands all of it."""
 
 from comet_graph.passes.lower.captured import (
+    expert_rules,
     layer_rules,
     layout_rules,
     multi_head_attention,
@@ -10,6 +11,7 @@ from comet_graph.passes.lower.captured import (
 )
 
 __all__ = [
+    "expert_rules",
     "layer_rules",
     "layout_rules",
     "multi_head_attention",
