@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from comet_graph.ir import annotations, origin
 from comet_graph.ir.annotations import Role
-from comet_graph.ir.plan import Plan, size
+from comet_graph.ir.plan import Plan, Point, size
 from comet_graph.passes.analysis.baseline_memory import baseline_lifetimes
 from comet_graph.passes.analysis.lifetimes import Lifetimes
 from comet_graph.passes.analysis.planned_memory import planned_lifetimes
@@ -91,12 +91,26 @@ class Study:
             "largest_batch_without_offload": self.plans[0].largest_batch_without_offload if self.plans else None,
             "baseline": _totals(self.baseline, self.batch),
             "planned": _totals(self.planned, self.batch),
+            "curve": self._curve(),
             "optimizer": self.job.optimizer,
             "beside": self.job.beside(self.batch),
             "edges": edges,
             "regions": [row for plan in self.plans for row in _regions(plan)],
             "weights": self.weights,
         }
+
+    def _curve(self) -> dict[str, Any] | None:
+        """Only for a call that is one graph, since several are planned one by one."""
+        if len(self.plans) != 1 or self.uncaptured_bytes or not (plan := self.plans[0]).alternatives["plain"].seconds:
+            return None
+
+        def row(point: Point) -> dict[str, Any]:
+            return {"peak_bytes": point.peak, "time": round(point.seconds / plan.alternatives["plain"].seconds, 3)}
+
+        plain, planned = (side.peak(self.batch) for side in (self.baseline, self.planned))
+        marks = plan.alternatives | {"plain": plan.alternatives["plain"]._replace(peak=plain)}
+        marks["planned"] = Point(planned, plan.seconds)
+        return {name: row(point) for name, point in marks.items()} | {"points": list(map(row, plan.curve))}
 
     @collector_paused()
     def add_fit(self, summary: dict[str, Any], memory: int, smallest: Callable[[], "Study"]) -> None:

@@ -2,6 +2,7 @@
 
 import html
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from importlib import resources
@@ -39,6 +40,7 @@ def render(summary: Summary) -> str:
         fit=_fit(summary) if "device_memory" in summary else "",
         tiles=_text(plan_text.tiles_note(summary["regions"])),
         regions="".join(map(_region, summary["regions"])),
+        curve=_curve(summary["curve"]) if summary.get("curve") else "",
         timeline=_timeline(summary),
         at_peak="".join(_at_peak(summary, side) for side in _SIDES),
         actions="".join(_key(action, f"{action}: {plan_text.ACTIONS.get(action, '')}") for action in sorted(used)),
@@ -98,6 +100,35 @@ def _timeline(summary: Summary) -> str:
         for kind, label, level in levels
     ]
     return f'{"".join(lines)}<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" preserveAspectRatio="none">{"".join(shapes)}</svg>'
+
+
+def _curve(curve: Summary) -> str:
+    """Time against peak, which is on a logarithmic axis."""
+    points = [*curve["points"], *(curve[key] for key in plan_text.MARKS)]
+    peaks, ratios = [max(point["peak_bytes"], 1) for point in points], [point["time"] for point in points]
+    left, right = math.log2(min(peaks)) - 0.3, math.log2(max(peaks)) + 0.3
+    bottom, top = min(ratios) - 0.1, max(ratios) + 0.1
+
+    def place(peak: float, time: float) -> tuple[float, float]:
+        return (math.log2(max(peak, 1)) - left) / (right - left), (time - bottom) / (top - bottom)
+
+    line = (place(point["peak_bytes"], point["time"]) for point in curve["points"])
+    drawn = " ".join(f"{_WIDTH * x:.1f},{_HEIGHT * (1 - y):.1f}" for x, y in line)
+    parts = [f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" preserveAspectRatio="none"><polyline points="{drawn}"/></svg>']
+    spacing = math.ceil(2 * (top - bottom))  # in tenths
+    for tenths in range(math.ceil(10 * bottom / spacing) * spacing, math.ceil(10 * top), spacing):
+        level = place(1, tenths / 10)[1]
+        parts.append(f'<div class="grid" style="bottom:{level:.2%}"><span>{tenths / 10:.1f}x</span></div>')
+    for power in range(max(math.ceil(left), 0), math.ceil(right)):
+        parts.append(f'<span class="tick" style="--x:{place(2**power, 1)[0]:.2%}">{format_size(2**power)}</span>')
+    for key, label in plan_text.MARKS.items():
+        x, y = place(curve[key]["peak_bytes"], curve[key]["time"])
+        text = f"{label}: {format_size(curve[key]['peak_bytes'])}, {curve[key]['time']:.2f}x"
+        parts.append(
+            f'<div class="mark {key}{" late" * (x > 0.7)}" style="--x:{x:.2%};--y:{y:.2%}"><span>{text}</span></div>'
+        )
+    chart = f'<div class="curve" role="img" aria-label="Time against peak">{"".join(parts)}</div>'
+    return f"<h2>Time against peak</h2>{chart}<p>{_text(plan_text.CURVE_NOTE)}</p>"
 
 
 def _ticks(top: float) -> range:

@@ -27,6 +27,9 @@ ACTIONS = {
 }
 _EXAMPLES = 2  # names shown for a group of like tensors
 _MOST_LISTED = 8
+MARKS = {"planned": "this plan", "checkpointing": "checkpointing each block", "plain": "plain PyTorch"}
+CURVE_NOTE = "Times are modelled, over plain PyTorch's. A memory budget takes the fastest point that fits."
+_POINTS, _BAR = 6, 20
 
 
 def plan_lines(summary: Summary, verbose: bool = False) -> list[str]:
@@ -36,6 +39,7 @@ def plan_lines(summary: Summary, verbose: bool = False) -> list[str]:
         _edges(summary),
         _reasons(summary["edges"], verbose),
         _tiles(summary["regions"], verbose),
+        _curve(summary),
         _totals(summary),
         [line for sentence in notes(summary) for line in paragraph(sentence)],
     ]
@@ -249,6 +253,24 @@ def _tiles(regions: Sequence[Summary], verbose: bool) -> list[str]:
     ]
     header = ("region ending in", "kernels", "slices", "tiles per sample")
     return [*(table(header, rows, left=(0, 3)) if rows else ()), *paragraph(tiles_note(regions))]
+
+
+def _curve(summary: Summary) -> list[str]:
+    """A few points at even ratios, with a bar for each one's time."""
+    if not (curve := summary.get("curve")):
+        return []
+    low, high = (max(curve["points"][end]["peak_bytes"], 1) for end in (0, -1))
+    wanted = (low * (high / low) ** (step / (_POINTS - 1)) for step in range(_POINTS))
+    near = [min(curve["points"], key=lambda point: abs(point["peak_bytes"] - peak)) for peak in wanted]
+    others = {point["peak_bytes"]: point["time"] for point in near if point != curve["planned"]}
+    points = [(*pair, "") for pair in others.items()]
+    points += [(curve[key]["peak_bytes"], curve[key]["time"], label) for key, label in MARKS.items()]
+    longest = max(time for _, time, _ in points)
+    rows = [
+        (f"~{format_size(peak)}", f"{time:.2f}x", "#" * round(_BAR * time / longest), label)
+        for peak, time, label in sorted(points)
+    ]
+    return [*table(("peak", "time", "", ""), rows, left=(2, 3)), *paragraph(CURVE_NOTE)]
 
 
 def _totals(summary: Summary) -> list[str]:

@@ -42,6 +42,17 @@ def test_table_shows_what_the_json_holds(cli):
     assert f"{summary['edges'][0]['reason']}: x" in text
 
 
+def test_the_curve_marks_this_plan_and_the_alternatives(cli):
+    arguments = "plan", residual("m.onnx"), "--batch", 2048
+    curve, text = json.loads(cli(*arguments, "--json"))["curve"], cli(*arguments, "--html", "plan.html")
+    for key, label in (("planned", "this plan"), ("checkpointing", "checkpointing"), ("plain", "plain PyTorch")):
+        size, time = format_size(curve[key]["peak_bytes"]), f"{curve[key]['time']:.2f}x"
+        assert any(size in line and time in line and label in line for line in text.splitlines())
+        assert any(each.startswith(label) and each.endswith(f"{size}, {time}") for each in Page("plan.html").texts)
+    (line,) = (attributes["points"] for tag, attributes in Page("plan.html").tags if tag == "polyline")
+    assert len(line.split()) == len(curve["points"]) > 1
+
+
 def test_names_stay_whole_in_a_narrow_terminal(cli, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     model = residual("m.onnx", {"r2": LONG})
