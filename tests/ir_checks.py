@@ -7,6 +7,7 @@ import onnx_ir as ir
 from comet_graph.ir import annotations
 from comet_graph.ir.facts import Facts
 from comet_graph.ir.plan import Plan, present
+from comet_graph.passes.schedule.verify_plan import plan_problems
 from comet_graph.runtime.kernels import KERNELS
 
 LARGEST = 2000  # nodes; larger graphs test speed
@@ -52,6 +53,7 @@ def checking(run):
         if isinstance(graph, ir.Graph) and len(graph) <= LARGEST:
             is_prepared = isinstance(args[0], Plan | Facts)
             found = list(problems(graph, is_prepared))
+            found += plan_problems(args[0]) if isinstance(args[0], Plan) else ()
             assert not found, f"after {getattr(step, '__name__', step)}: {found}"
         return result
 
