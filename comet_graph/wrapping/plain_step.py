@@ -20,7 +20,7 @@ from comet_graph.passes.analysis.unfolding import is_unfolded, unfolded_elements
 from comet_graph.wrapping.shapes import as_fakes, autocasting, on_shapes_alone
 
 _aten = torch.ops.aten
-_LSTM_SAVES = 15  # times its output
+_LSTM_SAVES, _LSTM_WORKSPACE = 15, 6  # times its output
 _SMALL_SECTION = 20480
 
 
@@ -44,7 +44,10 @@ class _Recorder(TorchDispatchMode):
         self.owners: dict[int, str] = {}  # by autograd's sequence number, the submodule
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        if func is _aten._grouped_mm.default:  # on shapes alone it refuses types that it really takes
+            result = func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **(kwargs or {})).to(args[0].dtype)
+        else:
+            result = func(*args, **(kwargs or {}))
         if func.is_view or not (outputs := _tensors(result)):
             return result
         inputs = _tensors((args, kwargs))
@@ -64,6 +67,8 @@ class _Recorder(TorchDispatchMode):
         elif func is _aten.mkldnn_rnn_layer.default:  # a fake one leaves out its gates and states
             self.blocks.append(_Block(name, "activation", _LSTM_SAVES * outputs[0].nbytes, step))
             weakref.finalize(outputs[-1].untyped_storage(), self._free, self.blocks[-1])
+        elif func is _aten.mkldnn_rnn_layer_backward.default:
+            self.blocks.append(_Block(name, "workspace", _LSTM_WORKSPACE * outputs[0].nbytes, step, step))
         return result
 
     def _name(self, func: Any) -> str:
