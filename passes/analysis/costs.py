@@ -14,7 +14,6 @@ import onnx_ir as ir
 from comet_graph.ir import annotations, generic
 from comet_graph.ir.plan import Plan, elements, is_kernel, kernel_of, present, size, step_of
 from comet_graph.runtime.kernels.norms import LiveNorm
-from comet_graph.runtime.kernels.weighted import Weighted
 
 
 class Cost(NamedTuple):
@@ -56,6 +55,7 @@ DEVICES = {
     "cuda": Device(2e-6, 12e-6, 2.4e12, 1e14, 4.5e14, 1e12, 1e10, 0, 8 * 2**20, 32),
 }
 _ATTENTION_BACKWARD = 2.5  # times its forward
+_PASSES_OVER_LOGITS = 2  # for each of a head's products
 
 
 def device_of(plan: Plan) -> Device:
@@ -97,6 +97,11 @@ class Prices:
     def decode(self, value: ir.Value) -> Cost:
         return self._coded(value, 1)
 
+    def logits(self, head: ir.Node) -> float:
+        hidden, weight = list(present(head.inputs))[:2]
+        features = max((annotations.shape_at(hidden, self.batch) or (1,))[-1], 1)
+        return elements(hidden, self.batch) * elements(weight, self.batch) / features**2
+
     def _coded(self, value: ir.Value, launches: int) -> Cost:
         count = elements(value, self.batch)
         traffic = launches * size(value, self.batch) + count / 2
@@ -114,6 +119,10 @@ class Prices:
             x.dtype is not None and x.dtype.itemsize < 4 for x in present([node.inputs[0], node.outputs[0]])
         )
         arithmetic = self._flops(node) / (self.device.narrow_flops if is_narrow else self.device.flops)
+        if node.op_type == "linear_cross_entropy":
+            item_bytes = (next(present(node.inputs)).dtype or ir.DataType.FLOAT).itemsize
+            unhidden = _PASSES_OVER_LOGITS * self.logits(node) * item_bytes  # the softmax's, beside the product's
+            return Cost(1, traffic + unhidden, arithmetic)
         return Cost(1, traffic, max(arithmetic - traffic / self.device.bytes, 0))
 
     def _flops(self, node: ir.Node) -> float:
@@ -125,8 +134,8 @@ class Prices:
         )
         if node.op_type == "attention":
             return 4 * math.prod(x) * other[-2] / (2 if step_of(node).attributes.get("causal") else 1)
-        if node.op_type == "matmul":
-            return 2 * math.prod(y) * x[-1]
-        if isinstance(kernel, Weighted) and node.op_type != "linear":
+        if node.op_type.startswith("conv"):
             return 2 * math.prod(x if node.op_type == "conv_transpose" else y) * math.prod(other[1:])
-        return 2 * math.prod(x[:-1]) * math.prod(other)
+        if node.op_type == "linear_cross_entropy":
+            return 2 * math.prod(x[:-1]) * math.prod(other)
+        return 2 * math.prod(y) * x[-1]

@@ -25,6 +25,7 @@ class Lifetimes:
         self.position = {node: index for index, unit in enumerate(units) for node in unit.nodes}
         self.storage: dict[str, str] = {}  # a view's name, to that of the value that owns the memory
         self.gradient_storage: dict[str, str] = {}  # the same for its gradient
+        self.postponed: set[str] = set()  # tied tables whose gradient is found in place, at the end
         # Beside a loss, a module's other results are let go when it returns.
         losses = [y for y in plan.model.graph.outputs if y.name in plan.differentiated and annotations.sizes(y) == ()]
         self.ends = set(losses or plan.model.graph.outputs)
@@ -86,9 +87,13 @@ class Lifetimes:
         self.add_flow(index, list(present(node.inputs)), list(present(node.outputs)), generic.is_view(node))
         for value in generic.backward_reads(node, needs_gradient=lambda x: x.name in self.plan.differentiated):
             self.read(str(value.name), "activation", self.backward(index))
-        for saved in node.meta.get("saved", ()):
-            self._add_saved(index, node, *saved)
         weights, (forward, backward) = self.trained_weights(node), node.meta.get("workspace", (0, 0))
+        if node.op_type == "recurrent":  # it keeps its input, and runs again
+            self.read(str(next(present(node.inputs)).name), "activation", self.backward(index))
+            forward, backward = _replayed_bytes(node)
+        else:
+            for saved in node.meta.get("saved", ()):
+                self._add_saved(index, node, *saved)
         if weights or backward:
             self.workspace(
                 index,
@@ -120,13 +125,14 @@ class Lifetimes:
         return count * batch / self.plan.batch
 
     def trained_weights(self, node: ir.Node) -> list[ir.Value]:
-        return [x for x in present(node.inputs) if x.is_initializer() and x.name in self.plan.differentiated]
+        trained = (x for x in present(node.inputs) if x.is_initializer() and x.name in self.plan.differentiated)
+        return [x for x in trained if x.name not in self.postponed]
 
     def add_shared_gradients(self) -> None:
         """The gradient of a weight with several readers, such as a tied embedding, waits for the first of them."""
         for name, weight in self.plan.model.graph.initializers.items():
             readers = sorted({self.position[node] for node in weight.consumers()})
-            if len(readers) > 1 and name in self.plan.differentiated:
+            if len(readers) > 1 and name in self.plan.differentiated and name not in self.postponed:
                 self.allocate(name, "gradient", partial(size, weight), self.backward(readers[-1]) + 1)
                 self.read(name, "gradient", max(self.backward(readers[0]) - 1, self.backward(readers[-1]) + 1))
 
@@ -143,6 +149,14 @@ class Lifetimes:
     @cached_property
     def timeline(self) -> Timeline:
         return Timeline(self.steps, list(self.allocations.values()))
+
+
+def _replayed_bytes(node: ir.Node) -> tuple[float, float]:
+    """What a recurrent layer takes in forward and in backward, which run a slice at a time if they can."""
+    options = node.meta["fx"].args[4:]
+    is_sliced = len(options) == 6 and isinstance(options[0], bool) and not (options[2] and options[1] > 1)
+    saved = sum(count * bits / 8 for _, count, bits, _ in node.meta.get("saved", ())) / (4 if is_sliced else 1)
+    return 2 * saved, 2.6 * saved  # measured: the libraries keep twice what the cells' formulas save
 
 
 def cast_weight_bytes(node: ir.Node, plan: Plan) -> int:

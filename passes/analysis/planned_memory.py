@@ -35,6 +35,8 @@ def outside_tiles(plan: Plan) -> tuple[Lifetimes, dict[int, RegionWork]]:
     origins: dict[str, Schedule] = {}
     behind: dict[str, set[str]] = {}  # by value, the stored values that backward gets it from
     saving: dict[str, list[int]] = {}  # by stored value, the units that read it, the one that stores it first
+    heads = [region.steps[0] for region in plan.regions]
+    lifetimes.postponed = {str(step.inputs[1]) for step in heads if step.kernel == "tied_cross_entropy"}
     for index, unit in enumerate(plan.units):
         if unit.region is None:
             lifetimes.add_generic(index, unit.nodes[0])
@@ -49,7 +51,11 @@ def outside_tiles(plan: Plan) -> tuple[Lifetimes, dict[int, RegionWork]]:
             saving.setdefault(name, []).append(index)
         _add_masks(lifetimes, index, schedule)
         work = works[index] = RegionWork(plan, unit, schedule, origins)
-        if work.is_head:
+        if work.postponed:
+            last = lifetimes.backward(min(lifetimes.position[node] for node in work.postponed[0].consumers()))
+            lifetimes.allocate(unit.name, "workspace", work.last_bytes, last, "last")
+            lifetimes.read(str(region.steps[0].inputs[0]), "activation", last)
+        elif work.is_head:
             lifetimes.allocate(unit.name, "gradient", partial(_total, work.trained), index, "early")
             lifetimes.read(unit.name, "gradient", lifetimes.backward(index), "early")
     for name, units in saving.items():

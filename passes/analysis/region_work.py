@@ -17,6 +17,7 @@ from comet_graph.passes.analysis.planned_tiles import Tiles
 from comet_graph.passes.analysis.unfolding import unfolded_bytes
 from comet_graph.passes.analysis.working_set import BackwardWalk, Changes, forward_changes, fused_steps, runs_again
 from comet_graph.runtime.kernels.norms import LiveNorm
+from comet_graph.runtime.kernels.tied_loss import TiedCrossEntropy
 from comet_graph.runtime.steps.schedule import Schedule
 
 UNFUSED_NORM_PASSES = 8  # what a norm's backward takes on top, if its input has no code on the norm's own grid
@@ -24,7 +25,7 @@ UNFUSED_NORM_PASSES = 8  # what a norm's backward takes on top, if its input has
 _SCORES_ALIVE = 3, 4  # in forward and in backward
 _IN_BOTH_TYPES = 1.5  # under autocast, a tile of logits exists narrow and wide
 _PROBE_TILES = 3.0  # of a region's largest value, in the few steps that probe
-_HEAD_LAUNCHES, _HEAD_PASSES = 16, 12  # for each tile of logits
+_HEAD_LAUNCHES = 14  # for each tile of logits
 
 
 class Memory(NamedTuple):
@@ -47,6 +48,9 @@ class RegionWork:
         self.trained = [x for x in self._values(region.shared) if x.name in flows and x.is_initializer()]
         # A head tiles by itself, and finds its weights' gradients in forward.
         self.is_head = region.steps[0].prototype.indivisible and hasattr(region.steps[0].prototype, "fineness")
+        # Or else it leaves a tied table's for the end of backward.
+        self.postponed = self.trained if isinstance(region.steps[0].prototype, TiedCrossEntropy) else []
+        self.trained = [] if self.postponed else self.trained
         # Convolutions work on channels-last copies of their weights.
         self.copied = self._values([str(s.inputs[1]) for s in region.steps if s.kernel.startswith("conv")])
         self.gradients = [name for name in region.inputs if name in flows]
@@ -90,7 +94,7 @@ class RegionWork:
         whole = self._whole_in_sample(tiles) if tiles.per_sample > 1 else ()
         parts = [self._uncut(prices)]
         if self.is_head:
-            return total([*parts, self._head_cost(batch, fineness)])
+            return total([*parts, self._head_cost(prices, fineness)])
         # What every tile of a sample needs whole is decoded or derived for each.
         again = [prices.decode(values[name]) for name in self.walk.decoded if name in whole]
         again += [prices.forward(self._producer(name)) for name in self.walk.replayed if name in whole]
@@ -108,6 +112,17 @@ class RegionWork:
         if max(self._sizes_at(batch).values()) <= prices.device.cache * tiles.count:
             traffic /= 2
         return Cost(launches * count, traffic + weights * (count - 1), beyond)
+
+    def last_bytes(self, batch: int) -> float:
+        """What a postponed gradient takes. A narrow table's is summed in float32 and then cast."""
+        (table,), logits = self.postponed, self._last_logits(batch)
+        count, is_narrow = elements(table, batch), size(table, batch) < 4 * elements(table, batch)
+        return logits + self.cast_bytes + (4 * count + max(size(table, batch) - logits, 0)) * is_narrow
+
+    def _last_logits(self, batch: int) -> int:
+        kernel = self.region.steps[0].prototype
+        assert isinstance(kernel, TiedCrossEntropy)
+        return 4 * kernel.last_logits(annotations.shape_at(self.postponed[0], batch) or (), self.plan.settings.device)
 
     def _uncut(self, prices: Prices) -> Cost:
         if (known := getattr(self, "_priced", None)) is not None and known[0] is prices:
@@ -169,15 +184,19 @@ class RegionWork:
         )
         return round(own * (_IN_BOTH_TYPES if is_narrow else 1))
 
-    def _head_cost(self, batch: int, fineness: float | None) -> Cost:
-        hidden, weight = self._values([str(name) for name in self.region.steps[0].inputs[:2]])
-        features = max((annotations.shape_at(hidden, batch) or (1,))[-1], 1)
-        logits = 4 * elements(hidden, batch) * elements(weight, batch) / features**2
+    def _head_cost(self, prices: Prices, fineness: float | None) -> Cost:
+        """What its tiles add."""
+        batch, weight = prices.batch, self.plan.values[str(self.region.steps[0].inputs[1])]
+        logits = 4 * prices.logits(self.nodes[0])
         sums = 4 * sum(elements(x, batch) for x in self.trained)
         count = max(logits / max(self._head_bytes(batch, fineness) - sums, 1), 1)
         # With a frozen weight, a tile is a block of tokens and classes.
         rereads = count * 2 * (size(weight, batch) + sums) if sums else count**0.5 * 2 * size(weight, batch)
-        return Cost(_HEAD_LAUNCHES * count, _HEAD_PASSES * logits + rereads)
+        parts = [Cost(_HEAD_LAUNCHES * count, rereads)]
+        if self.postponed:
+            each = Cost(_HEAD_LAUNCHES, size(weight, batch) + 8 * elements(weight, batch))
+            parts += [prices.forward(self.nodes[0]), each.times(max(logits / self._last_logits(batch), 1))]
+        return total(parts)
 
     def _scores(self, batch: int) -> int:
         """The bytes of an attention's scores, where PyTorch has no fused kernel that avoids them."""

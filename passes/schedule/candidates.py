@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from comet_graph.ir.plan import Choice, Plan, Point, is_kernel, redefine_kernel, size, step_of
+from comet_graph.ir.plan import Choice, Plan, Point, is_kernel, size
 from comet_graph.passes.analysis.costs import Cost, Prices, device_of, total
 from comet_graph.passes.analysis.planned_memory import outside_tiles
 from comet_graph.passes.analysis.planned_tiles import Cutter, Tiles
@@ -20,7 +20,8 @@ from comet_graph.passes.schedule.choose_actions import finish, first_choices
 from comet_graph.passes.schedule.choose_tiles import remade_norms
 from comet_graph.passes.schedule.form_regions import form_regions
 from comet_graph.passes.schedule.replays import Replays
-from comet_graph.runtime.spec import Region
+from comet_graph.passes.schedule.tied_heads import postpone, tied_heads
+from comet_graph.runtime.spec import Region, Step
 from comet_graph.runtime.tiles import least_tile_bytes
 
 _KEEPING_STAGES = 4
@@ -123,8 +124,8 @@ class Candidate:
             region, (cutter, cuts) = work.region, self.layout.cuts(work, plan.batch)
             count, _, fineness = cuts[pick]
             if fineness is not None:
-                redefine_kernel(work.nodes[0], work.nodes[0].op_type, fineness=fineness)
-                region.steps = [step_of(work.nodes[0])]
+                (step,) = region.steps
+                region.steps = [Step(step.output, step.kernel, step.inputs, **step.attributes | {"fineness": fineness})]
             # An uncut region stays so on larger inputs, until its tiles would run at full speed.
             full_speed = (
                 least_tile_bytes(plan.settings.device) * cutter.largest_elements // max(cutter.largest_bytes, 1)
@@ -164,10 +165,11 @@ class _Table:
 
 def candidates(plan: Plan) -> list[Candidate]:
     """Those that offload nothing."""
-    first, found = first_choices(plan), []
-    for remade in remade_norms(plan):
-        if remade:
+    first, heads, found = first_choices(plan), tied_heads(plan), list[Candidate]()
+    for remade, postponed in itertools.product(remade_norms(plan), [[], heads] if heads else [[]]):
+        if found:
             form_regions(plan, remade)
+            postpone(plan, postponed)
         layout = Layout(plan)
         finish(plan, first)
         compressed = Candidate(layout, plan.choices)
