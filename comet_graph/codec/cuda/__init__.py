@@ -1,6 +1,6 @@
 """The back end for NVIDIA GPUs: CUDA C++ kernels, compiled with NVRTC and launched through CuPy.
 
-Importing it raises ImportError unless CuPy and NVRTC both load. docs/gpu.md describes the design.
+Importing it raises ImportError unless CuPy and NVRTC both load. docs/gpu-design.md describes the design.
 """
 
 from cupy.cuda import nvrtc
