@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from comet_graph.errors import CometError, first_line
-from comet_graph.wrapping import checkpoints, dynamo, quantised
+from comet_graph.wrapping import checkpoints, custom_functions, dynamo, footprint, progress, quantised  # noqa: F401
 from comet_graph.wrapping.dynamo import private
 from comet_graph.wrapping.outputs import Keys, without_others
 from comet_graph.wrapping.replays import replace_recurrent_layers
@@ -29,10 +29,14 @@ class Listener:
     """Decides what is captured during one call, and runs the graphs."""
 
     floats_vary = False
+    trains = True  # or else the call was made with gradients off
 
     def wants(self, frame: Any) -> bool:
         """Whether to capture a frame that no earlier capture fits."""
         return True
+
+    def note_captured(self, frame: Any, graphs: Sequence["Graph"]) -> None:
+        pass
 
     def run_graph(self, graph: "Graph", arguments: Sequence[Any]) -> Any:
         raise NotImplementedError
@@ -53,16 +57,21 @@ class Graph:
         replace_recurrent_layers(module)
         checkpoints.make_runnable(module)
         self.module = module
+        self.inlined = checkpoints.inlined(module)
+        self.trains = getattr(listener(), "trains", True)
+        self.plain_bytes, self.largest_bytes = footprint.of_graph((self.inlined or module).graph)
         ending = getattr(module, "compile_subgraph_reason", None)
         self.break_reason = _describe(ending) if ending is not None and ending.graph_break else None
-        frame = private("symbolic_convert.InstructionTranslator").current_tx().f_code
-        self.is_whole = self.break_reason is None and frame.co_filename == __file__  # it holds all of the call
+        tracer = private("symbolic_convert.InstructionTranslator").current_tx()
+        self.is_whole = self.break_reason is None and is_entry(tracer.f_code)  # it holds all of the call
+        self.codes: set[types.CodeType] = set(tracer.output.tracing_context.traced_code)
         self.placeholders = module.graph.find_nodes(op="placeholder", sort=False)
         self.subclasses = {
             position: type(x)
             for position, x in enumerate(example_inputs)
-            if isinstance(x, Tensor) and not _is_ordinary(type(x))
+            if isinstance(x, Tensor) and not is_ordinary(type(x))
         }
+        self.carriers: dict[Any, list[list[int]] | None] = {}  # what `subclasses` has found out
         self.anchor = _anchor(self.placeholders)
 
     def run(self, *arguments: Any) -> Any:
@@ -70,7 +79,7 @@ class Graph:
         return self.module(*arguments) if call is None else call.run_graph(self, arguments)
 
 
-def _is_ordinary(cls: type[Tensor]) -> bool:
+def is_ordinary(cls: type[Tensor]) -> bool:
     is_inert = (
         cls is Tensor or cls.__torch_function__ is nn.Parameter.__torch_function__ or quantised.is_packed_weight(cls)
     )
@@ -96,42 +105,72 @@ def _enter(self: Any, function: Callable[..., Any], keys: Keys | None, args: Any
     return result if keys is None else without_others(result, keys)
 
 
-def new_entry() -> Callable[..., Any]:
-    """A compiled `_enter` that remembers nothing. Dynamo files its captures by code object and by back end."""
+def is_entry(code: types.CodeType) -> bool:
+    return code.co_filename == __file__ and code.co_name.startswith("wrapped_")
+
+
+class Declined(BaseException):
+    """An entry that takes only some graphs has run nothing."""
+
+
+def new_entry(accepts: Callable[[Graph], bool] | None = None) -> Callable[..., Any]:
+    """A compiled `_enter` that remembers nothing. Dynamo files its captures by code object and by back end.
+
+    With `accepts`, a call is either one graph that it accepts, or else raises `Declined`.
+    """
+    made: list[Graph] = []
+
+    def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        made.append(Graph(module, example_inputs))
+        return made[-1].run
+
+    def convert(frame: Any, *rest: Any) -> Any:
+        with private("convert_frame.compile_lock"):
+            result, graphs = _convert(original, frame, *rest), made[:]
+            made.clear()
+        if result.guarded_code is not None and (call := listener()) is not None:
+            call.note_captured(frame, graphs)
+        if accepts and is_entry(frame.f_code):
+            is_one = result.guarded_code is not None and len(graphs) == 1 and graphs[0].is_whole
+            if not (is_one and accepts(graphs[0])):
+                raise Declined
+        return result
+
     function = types.FunctionType(_enter.__code__.replace(co_name=f"wrapped_{next(_SERIAL)}"), globals())
-    context = private("optimize")(lambda *given: Graph(*given).run, **_ISOLATED)
-    if hasattr(context, "callback"):  # unless Dynamo is switched off
-        context.callback = _Converter(context.callback)
+    context = private("optimize")(backend, **_ISOLATED)
+    if (original := getattr(context, "callback", None)) is not None:
+        vars(convert)["_torchdynamo_orig_backend"] = original  # Dynamo follows these to the back end
+        context.callback = convert
+    elif accepts:  # Dynamo is switched off
+        raise Declined
     return context(function)  # type: ignore[no-any-return]
 
 
-class _Converter:
+def _convert(original: Callable[..., Any], frame: Any, *rest: Any) -> Any:
     """Dynamo calls this with each frame that no capture fits."""
-
-    def __init__(self, convert: Callable[..., Any]) -> None:
-        self._torchdynamo_orig_backend = convert  # Dynamo follows these to the back end
-
-    def __call__(self, frame: Any, *rest: Any) -> Any:
-        call = listener()
-        if call is None or not call.wants(frame):
-            return _as_it_is(callees_too=False)
-        with dynamo.corrected(call.floats_vary, call.note_uncaptured):
-            reasons = private("utils.graph_break_reasons")
-            known = len(reasons)
-            try:
-                result = self._torchdynamo_orig_backend(frame, *rest)
-                return result if result.apply_to_code else _as_it_is(callees_too=True)  # under a dispatch mode
-            except dynamo.NotThisTime:
-                return _as_it_is(callees_too=True)
-            except CometError:
-                raise
-            except Exception as error:  # those that Dynamo won't suppress
-                call.note_uncaptured(f"{dynamo.FAILED}: {first_line(error)}")
-                return private("types.ConvertFrameReturn")()
-            finally:
-                for reason in reasons[known:]:  # some end no graph
-                    call.note_uncaptured(_describe(reason))
-                del reasons[known:]
+    call, code = listener(), frame.f_code
+    is_skipped = private("trace_rules.check")(code) and code.co_name != "forward"  # Dynamo will note that for good
+    if call is None or not (is_skipped or call.wants(frame)):
+        return _as_it_is(callees_too=False)
+    name = type(frame.f_locals["self"]).__name__ if "self" in frame.f_locals else code.co_name
+    reasons = private("utils.graph_break_reasons")
+    known = len(reasons)
+    line = contextlib.nullcontext() if is_skipped else progress.shown(f"capturing {name}")
+    with dynamo.corrected(call.floats_vary, call.note_uncaptured), line:
+        try:
+            result = original(frame, *rest)
+            return result if result.apply_to_code else _as_it_is(callees_too=True)  # under a dispatch mode
+        except dynamo.NotThisTime:
+            return _as_it_is(callees_too=True)
+        except CometError:
+            raise
+        except Exception as error:  # those that Dynamo won't suppress
+            call.note_uncaptured(f"{dynamo.FAILED}: {first_line(error)} ({code.co_filename}:{code.co_firstlineno})")
+            return private("types.ConvertFrameReturn")()
+        finally:
+            for reason in reasons[known:]:  # some end no graph
+                call.note_uncaptured(_describe(reason))
+            del reasons[known:]
 
 
 def _as_it_is(callees_too: bool) -> Any:

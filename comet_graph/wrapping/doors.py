@@ -59,6 +59,10 @@ class Doors:
 
     def admit(self, args: Any, kwargs: Any) -> bool:
         """Whether this call gets the savings. Those who call a part directly often differentiate it twice."""
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        is_replay = torch._C._current_graph_task_id() >= 0
+        if not tensors or is_replay or any(x.requires_grad and x.is_leaf for x in tensors):
+            return False
         own, frame = _codes_of(type(self.root)), inspect.currentframe()
         while frame is not None:
             code = frame.f_code
@@ -68,9 +72,7 @@ class Doors:
                 self.session.uncaptured[f"{code.co_filename} uses create_graph, so only forward saves memory"] = None
                 return False
             frame = frame.f_back
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-        is_replay = torch._C._current_graph_task_id() >= 0
-        return bool(tensors) and not is_replay and not any(x.requires_grad and x.is_leaf for x in tensors)
+        return True
 
 
 class _Door:

@@ -20,7 +20,6 @@ FAILED = "Dynamo failed"
 _SETTINGS = {
     "skip_nnmodule_hook_guards": False,  # or a hook that is added later would be ignored
     "trace_numpy": False,  # or NumPy's random numbers would come from another generator
-    "capture_autograd_function": False,  # or a custom backward would be frozen as it is at the time of forward
     "trace_autograd_ops": False,  # a graph that differentiates itself can't be cut into regions
     "allow_rnn": True,
     "allow_unspec_int_on_nn_module": True,  # a step counter is no reason to capture again

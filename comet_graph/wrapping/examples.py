@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from comet_graph.errors import CometError, first_line
 from comet_graph.wrapping import capture
+from comet_graph.wrapping.lengths import lengths_free
 from comet_graph.wrapping.session import Session
 from comet_graph.wrapping.signatures import describe_call
+from comet_graph.wrapping.subclasses import Bare
 
 _CONTAINERS = (list, dict, set, OrderedDict, defaultdict, deque)
 
@@ -53,14 +55,15 @@ def rehearse(net: nn.Module, session: Session, args: tuple[Any, ...], kwargs: di
     session.last_call = describe_call(args, kwargs)
     if not _can_be_interrupted(net):
         return
-    args, kwargs = tree_map_only(Tensor, _copy_of, (args, kwargs))
+    args, kwargs = tree_map_only(Tensor, _copy_of, Bare(args, kwargs).call)
     base = type(net)
     session.planner.refuses = True
     try:
         with leaving_no_trace(net), torch.enable_grad(), capture.capturing(_Rehearsal(session, net)):
             if not net.training:  # libraries hand out pretrained models in eval(), but it is train() that this is for
                 net.train()
-            session.entry(net, base.forward)(net, base.forward, session.outputs, args, kwargs)
+            with lengths_free(tree_leaves((args, kwargs))):
+                session.entry(net, base.forward)(net, base.forward, session.outputs, args, kwargs)
     except _Enough:
         pass
     except CometError as error:

@@ -28,6 +28,8 @@ def without_others(result: Any, keys: Keys) -> tuple[type, dict[Any, Any]]:
         entries = [(field.name, getattr(result, field.name)) for field in dataclasses.fields(result)]
     else:
         entries = []
+    if all(value is None for key, value in entries if key in keys):  # no labels were given, as when generating
+        return type(result), dict(entries)
     return type(result), {key: value if key in keys else None for key, value in entries}
 
 

@@ -1,5 +1,6 @@
 """Plans each graph of a wrapped module once for each submodule that it serves, and again when its sizes grow."""
 
+import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from comet_graph.passes.schedule.fit_budget import RESERVE
 from comet_graph.runtime.bounds.manager import Manager
 from comet_graph.runtime.spec import Budget
 from comet_graph.settings import SMALLEST, Settings
+from comet_graph.wrapping import checkpoints, progress
 from comet_graph.wrapping.capture import Graph
 from comet_graph.wrapping.program import Program
 
@@ -64,13 +66,14 @@ class Planner:
         known = next((each for each in plans if all(arguments[i].shape[a] <= n for i, a, n in each.most)), None)
         if known is None:
             try:
-                known = self._prepare(graph, net, key[1], arguments, complain)
+                with progress.shown(f"planning {key[1] or type(net).__name__}"):
+                    known = self._prepare(graph, net, key[1], arguments, complain)
             except InternalError as error:
                 complain(str(error))
                 warnings.warn(f"Part of a wrapped module runs as it is: {error}", CometWarning, stacklevel=2)
                 known = _AS_IT_IS
             self.programs[key] = [*plans, known]
-            self.is_whole &= graph.is_whole
+            self.is_whole &= graph.is_whole or not graph.trains
         return known[:2]
 
     def _prepare(
@@ -81,14 +84,13 @@ class Planner:
             if torch._C._is_torch_function_enabled() or cls.__torch_dispatch__ is not Tensor.__torch_dispatch__:
                 complain(f"{cls.__name__} is a tensor subclass with behaviour of its own. Plain tensors save more.")
                 return _AS_IT_IS
-        if not any(isinstance(x, Tensor) and x.requires_grad for x in arguments):
+        if graph.trains and not any(isinstance(x, Tensor) and x.requires_grad for x in arguments):
             return _AS_IT_IS
         plan = self._plan_within_reach(graph, net, scope, arguments)
-        awaited = self.manager.awaited
-        for name in plan.edges.keys() - awaited.keys() - self.manager.edges.keys() if awaited else ():
-            if (old := migrations.released_edge_name(name, awaited.keys() - plan.edges.keys())) is not None:
-                awaited[name] = awaited.pop(old)
-        self.manager.add_edges(plan.edges)
+        if graph.trains:
+            self._register(plan)
+            if graph.inlined is not None and any(node.op_type == "checkpointed" for node in plan.model.graph):
+                complain("the model's own checkpoints stay, since a plan without them would take no less memory")
         limit = plan.settings.memory_budget
         budget = Budget(int(limit * (1 - RESERVE)), 1) if isinstance(limit, int) else None
         growth = 1.0 if isinstance(self.settings.memory_budget, int) else _GROWTH
@@ -100,11 +102,20 @@ class Planner:
         ]
         return _Planned(Program(plan, graph.module), budget, most)
 
+    def _register(self, plan: Plan) -> None:
+        awaited = self.manager.awaited
+        for name in plan.edges.keys() - awaited.keys() - self.manager.edges.keys() if awaited else ():
+            if (old := migrations.released_edge_name(name, awaited.keys() - plan.edges.keys())) is not None:
+                awaited[name] = awaited.pop(old)
+        self.manager.add_edges(plan.edges)
+
     def _plan_within_reach(self, graph: Graph, net: nn.Module, scope: str, arguments: Sequence[Any]) -> Plan:
         if not isinstance(self.settings.memory_budget, int):
             return plan_graph(graph, net, scope, arguments, self.settings)
         try:
-            if graph.is_whole:  # one of several graphs can't know how much of the budget the others need
+            if (
+                graph.is_whole and graph.trains
+            ):  # one of several graphs can't know how much of the budget the others need
                 return plan_graph(graph, net, scope, arguments, self.settings)
         except CometError as error:
             if self.refuses or isinstance(error, InternalError):
@@ -120,12 +131,32 @@ def plan_graph(graph: Graph, net: nn.Module, scope: str, arguments: Sequence[Any
 
 def planning(graph: Graph, net: nn.Module, scope: str, arguments: Sequence[Any]) -> Callable[[Settings], Plan]:
     own = {id(tensor): name for name, tensor in (*net.named_buffers(), *net.named_parameters())}
-    names: dict[fx.Node, str] = {}
+    names = [own.get(id(x)) for x in arguments]
     sizes: dict[Any, int] = {}
     for node, x in zip(graph.placeholders, arguments, strict=True):
-        if id(x) in own:
-            names[node] = own[id(x)]
         example = node.meta["example_value"]
         pairs = zip(example.shape, x.shape, strict=True) if isinstance(example, Tensor) else [(example, x)]
         sizes |= {size.node.expr: n for size, n in pairs if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol}
-    return lambda settings: plan_captured(graph.module, settings, names, scope, sizes)
+
+    def plan_of(module: fx.GraphModule, settings: Settings) -> Plan:
+        nodes = [node for node in module.graph.nodes if node.op == "placeholder"]
+        weights = {node: name for node, name in zip(nodes, names, strict=True) if name is not None}
+        return plan_captured(module, settings, weights, scope, sizes)
+
+    def plan(settings: Settings) -> Plan:
+        if graph.inlined is None:
+            return plan_of(graph.module, settings)
+        if not graph.trains:
+            return plan_of(graph.inlined, settings)
+        if isinstance(settings.memory_budget, int):
+            with contextlib.suppress(CometError):
+                return plan_of(graph.inlined, settings)
+            return plan_of(graph.module, settings)
+        kept, count = plan_of(graph.module, settings), checkpoints.count_in(graph.module)
+        for budget in dict.fromkeys((settings.memory_budget, SMALLEST)):
+            found = plan_of(graph.inlined, dataclasses.replace(settings, memory_budget=budget))
+            if checkpoints.takes_less(found, kept, count):
+                return found
+        return kept
+
+    return plan

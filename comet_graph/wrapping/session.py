@@ -24,21 +24,28 @@ from comet_graph.runtime.steps.saved import UNCAPTURED, SavedValues
 from comet_graph.runtime.steps.tape import Tape
 from comet_graph.settings import Settings
 from comet_graph.sizes import format_size
-from comet_graph.wrapping import capture, dynamo, ties
+from comet_graph.wrapping import capture, dynamo, summary, ties
 from comet_graph.wrapping.double_backward import mentions_create_graph
-from comet_graph.wrapping.outputs import checked_keys, rebuilt, without_others
+from comet_graph.wrapping.frames import Frames
+from comet_graph.wrapping.lengths import lengths_free
+from comet_graph.wrapping.modes import is_checkpointed, is_transformed, modes_restored
+from comet_graph.wrapping.outputs import Keys, checked_keys, rebuilt, without_others
 from comet_graph.wrapping.planner import Planner
 from comet_graph.wrapping.replays import SAVED
 from comet_graph.wrapping.signatures import describe_call
+from comet_graph.wrapping.subclasses import Bare, is_blind_to
 
 PICKLE_VERSION = 1
 _FLOATS_VARY_AFTER = 4  # calls that needed a new capture
 _MOST_CAPTURES = 32  # such calls in a row
+_LARGE = 2**20  # a value's bytes
+_VALUES_AT_ONCE = 6  # at most, in a plain call without gradients
 _NEVER_ENTERED = (
     "the wrapped module has not been entered with gradients on, so it has saved nothing. "
     "Train what `wrap` returned, and not the module that was passed to it"
 )
 _FIRST_PASSES: weakref.WeakSet[Pass] = weakref.WeakSet()  # of any wrapped module, while their autograd graphs live
+_NUMBERS = itertools.count()
 _SALTING = threading.Lock()
 
 
@@ -59,59 +66,96 @@ class Session:
         self.patterns_checked = False
         self.lock = threading.RLock()  # threads may share a module
         self.step: tuple[int, set[Any]] = 0, set()  # the last one, and the ways in that it took
+        self.taken: set[tuple[Any, bool]] = set()  # all ways in so far, with and without gradients
+        self.declined: set[Any] = set()  # those on which tensors keep their subclass
+        self.swelling: dict[Any, float] = {}  # by way in, the largest value's bytes for each element of the inputs
+        self.plain_bytes = 0  # what plain PyTorch would have saved in the step's graphs
+        self.has_told = False
+        self.frames = Frames(), Frames()  # without gradients, and with
         self._differentiates: bool | None = None
 
-    def entry(self, target: nn.Module, function: Callable[..., Any]) -> Callable[..., Any]:
+    def entry(
+        self, target: nn.Module, function: Callable[..., Any], stripped: frozenset[type] = frozenset()
+    ) -> Callable[..., Any]:
         """One for each way in, so that Dynamo doesn't take their differing sizes for sizes that vary."""
         with self.lock:
             if any(cls.forward != forward for cls, forward in self.forwards.items()):
                 self.entries, self.forwards = {}, {}
             hooks = capture.global_hooks()
-            if (key := (hooks, type(target), function)) not in self.entries:
+            if (key := (hooks, type(target), function, stripped, torch.is_grad_enabled())) not in self.entries:
                 self.entries = {other: entry for other, entry in self.entries.items() if other[0] in ((), hooks)}
-                self.entries[key] = capture.new_entry()
+                self.entries[key] = capture.new_entry(functools.partial(is_blind_to, stripped) if stripped else None)
             return self.entries[key]
 
     def call(
         self, net: nn.Module, target: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any, is_forward: bool
     ) -> Any:
-        """`function(target, *args, **kwargs)`, with less held for backward. The target is `net` or a part of it."""
-        outer, keys = capture.listener(), self.outputs if is_forward else None
-        if not torch.is_grad_enabled() or _is_transformed() or _is_checkpointed():
+        """`function(target, *args, **kwargs)`, in less memory. The target is `net` or a part of it."""
+        outer, keys, way = capture.listener(), self.outputs if is_forward else None, (id(target), function)
+        inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        is_wanted = torch.is_grad_enabled() or self._is_large(way, inputs, args, kwargs, keys)
+        if not is_wanted or is_transformed() or is_checkpointed():
             result = function(target, *args, **kwargs)
             result = result if keys is None else without_others(result, keys)
         elif isinstance(outer, Call) and outer.session is self:  # by recursion
             return self.entry(target, function)(target, function, None, args, kwargs)
         else:
-            entry = functools.partial(self.entry(target, function), target, function, keys)
-            result = self._step(net, (id(target), function), entry, args, kwargs)
-            if is_forward and (self.last_call is None or self.captures_in_a_row):
+            result = self._step(net, way, inputs, lambda call: call.run(target, function, keys, args, kwargs))
+            if is_forward and torch.is_grad_enabled() and (self.last_call is None or self.captures_in_a_row):
                 self.last_call = describe_call(args, kwargs)
         return result if keys is None else rebuilt(result[0], result[1], keys)
 
-    def _step(self, net: nn.Module, way: Any, entry: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+    def _is_large(self, way: Any, inputs: Sequence[Tensor], args: Any, kwargs: Any, keys: Keys | None) -> bool:
+        """Whether the plain module might need more without gradients than training does. Generation passes a cache."""
+        if self.manager.exact or describe_call(args, kwargs) is None:
+            return False
+        if way not in self.swelling:
+            return keys is not None
+        largest = self.swelling[way] * _elements(inputs)
+        return largest >= _LARGE and _VALUES_AT_ONCE * largest > summary.held_bytes(self.manager)
+
+    def _step(self, net: nn.Module, way: Any, inputs: Sequence[Tensor], run: Callable[["Call"], Any]) -> Any:
         with self.lock:
-            with self._adding_up(way):
-                call, graphs = Call(self, net, inputs), len(self.planner.programs)
-            self._salt(call.current)
-            self.calls += 1
-        with call.running():
-            result = entry(args, kwargs)
-        call.saved.collect(UNCAPTURED, tree_leaves(result))
-        call.saved.finish(lambda: itertools.chain(inputs, net.buffers()))
+            graphs = len(self.planner.programs)
+            with self._adding_up(way) if torch.is_grad_enabled() else contextlib.nullcontext():
+                call = Call(self, net, inputs)
+            if call.trains:
+                self._salt(call.current)
+                self.calls += 1
+            is_first = (way, call.trains) not in self.taken
+            self.taken.add((way, call.trains))
+        with lengths_free(inputs if is_first else ()):
+            result = run(call)
+        if call.trains:
+            call.saved.collect(UNCAPTURED, tree_leaves(result))
+            call.saved.finish(lambda: itertools.chain(inputs, net.buffers()))
         with self.lock:
             is_new = len(self.planner.programs) > graphs
             if is_new or not self.forwards:
                 self.note_classes(net)
             self._count(is_new)
-            if isinstance(budget := self.settings.memory_budget, int) and not self.planner.is_whole:
-                self._check_held(budget)
-            if not (self.patterns_checked or self.manager.exact):
-                self.patterns_checked = True
-                if complaint := self.unmatched_pattern():
-                    warnings.warn(complaint, CometWarning, stacklevel=2)
+            if call.trains and (is_new or is_first):
+                self.swelling[way] = max((graph.largest_bytes for graph in call.graphs), default=0) / _elements(inputs)
+            if call.trains and not call.current.exact:
+                self._review(call, result)
         return result
+
+    def _review(self, call: "Call", result: Any) -> None:
+        if isinstance(budget := self.settings.memory_budget, int) and not self.planner.is_whole:
+            self._check_held(budget)
+        if not self.patterns_checked:
+            self.patterns_checked = True
+            if complaint := self.unmatched_pattern():
+                warnings.warn(complaint, CometWarning, stacklevel=2)
+        if not self.has_told:
+            self.plain_bytes += sum(graph.plain_bytes for graph in call.graphs)
+            summary.after_backward(tree_leaves(result), functools.partial(self._tell, type(call.net).__name__))
+
+    def _tell(self, name: str) -> None:
+        with self.lock:
+            has_told, self.has_told = self.has_told, True
+        if not has_told:
+            summary.tell(name, self.manager, self.plain_bytes, list(self.uncaptured))
 
     @contextlib.contextmanager
     def _adding_up(self, way: Any) -> Iterator[None]:
@@ -123,7 +167,7 @@ class Session:
             manager.usage, manager.mask_bytes, manager.kept_bytes = held
             ways.add(way)
         else:
-            self.step = manager.steps, {way}
+            self.step, self.plain_bytes = (manager.steps, {way}), 0
 
     def note_classes(self, net: nn.Module) -> None:
         classes = {type(part) for part in net.modules() if not isinstance(part, torch.jit.ScriptModule)}
@@ -156,9 +200,7 @@ class Session:
                 )
 
     def _check_held(self, budget: int) -> None:
-        manager = self.manager
-        held = sum(n for _, n in manager.usage.values()) + sum((manager.mask_bytes | manager.kept_bytes).values())
-        if held > budget:
+        if summary.held_bytes(self.manager) > budget:
             warnings.warn(
                 f"This call holds more than the memory budget of {format_size(budget)}. It is captured in several "
                 "graphs, which can't share out a budget; `comet_graph.report` says why.",
@@ -213,31 +255,65 @@ class Call(capture.Listener):
         self.current = Pass(session.manager, batch)
         self.saved = SavedValues(self.current, session.settings.error_bounds)
         self.floats_vary = session.captures >= _FLOATS_VARY_AFTER
+        self.trains = torch.is_grad_enabled()
+        self.number = next(_NUMBERS)
+        self.bare: Bare | None = None
+        self.graphs: list[capture.Graph] = []  # that have run
 
     def wants(self, frame: Any) -> bool:
-        return self.session.captures_in_a_row < _MOST_CAPTURES
+        if self.session.captures_in_a_row >= _MOST_CAPTURES:
+            return False
+        return self.session.frames[self.trains].is_worthwhile(frame, self.number)
+
+    def note_captured(self, frame: Any, graphs: Sequence[capture.Graph]) -> None:
+        self.session.frames[self.trains].note(frame, graphs, self.number)
+
+    def run(self, target: nn.Module, function: Callable[..., Any], keys: Keys | None, args: Any, kwargs: Any) -> Any:
+        session, bare = self.session, Bare(args, kwargs)
+        if bare.classes and (way := (type(target), function, bare.classes)) not in session.declined:
+            self.bare = bare
+            try:
+                with self._running():
+                    return bare.restored(
+                        session.entry(target, function, bare.classes)(target, function, keys, *bare.call)
+                    )
+            except capture.Declined:
+                session.declined.add(way)
+                self.note_uncaptured("a tensor subclass is kept as it is, since the code reads it or breaks the graph")
+            finally:
+                self.bare = None
+        with self._running():
+            return session.entry(target, function)(target, function, keys, args, kwargs)
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def _running(self) -> Iterator[None]:
         token, reasons = SAVED.set(self.saved), len(self.session.uncaptured)
         try:
-            with _modes_restored(), capture.capturing(self):
+            with modes_restored(), capture.capturing(self):
                 yield
         except Exception:
             for reason in list(self.session.uncaptured)[reasons:]:
                 if reason.startswith(dynamo.FAILED):  # on a bad input, and it would never try that code again
-                    del self.session.uncaptured[reason]
-                    self.session.entries.clear()
+                    self.session.uncaptured.pop(reason, None)
+                    self.session.entries = {}
             raise
         finally:
             SAVED.reset(token)
 
     def run_graph(self, graph: capture.Graph, arguments: Sequence[Any]) -> Any:
+        self.graphs.append(graph)
+        if self.bare is None:
+            return self._run_graph(graph, arguments)
+        return self.bare.run(graph, arguments, lambda: self._run_graph(graph, arguments), self.note_uncaptured)
+
+    def _run_graph(self, graph: capture.Graph, arguments: Sequence[Any]) -> Any:
         if graph.break_reason is not None:
             self.note_uncaptured(graph.break_reason)
         if not graph.is_whole and self.session.differentiates(self.net):  # autograd.grad always breaks the graph
             self.note_uncaptured("the module's own code uses create_graph, so nothing is compressed")
             self.saved.error_bounds = {"*": 0.0}
+            return graph.module(*arguments)
+        if self.current.exact and graph.inlined is not None:  # nothing would make up for the checkpoints
             return graph.module(*arguments)
         self.saved.collect(UNCAPTURED, arguments)
         with self.session.lock:
@@ -248,7 +324,7 @@ class Call(capture.Listener):
             arguments = [
                 x.as_subclass(Tensor) if program and i in graph.subclasses else x for i, x in enumerate(arguments)
             ]
-        if program is None or _is_transformed():
+        if program is None or is_transformed():
             results = graph.module(*arguments)
         else:
             results = program.run(Tape(program.edges, self.saved, True, budget, 1), arguments)
@@ -259,37 +335,5 @@ class Call(capture.Listener):
         self.session.uncaptured[reason] = None
 
 
-@contextlib.contextmanager
-def _modes_restored() -> Iterator[None]:
-    """After an error. In a graph a `with` block is two calls, and the second hasn't run."""
-    autocast = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
-    torch.autocast_increment_nesting()
-    depth = torch.autocast_decrement_nesting()
-    try:
-        yield
-    except BaseException:
-        torch.set_grad_enabled(True)
-        for kind, enabled, dtype in autocast:
-            torch.set_autocast_enabled(kind, enabled)
-            torch.set_autocast_dtype(kind, dtype)
-        for _ in range(torch.autocast_increment_nesting() - depth):
-            torch.autocast_decrement_nesting()
-        torch.clear_autocast_cache()
-        raise
-
-
-def _is_checkpointed() -> bool:
-    """Inside the user's checkpoint nothing is held anyway."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
-
-
-def _is_transformed() -> bool:
-    """Under torch.func, forward-mode gradients or a tracer, only the plain module will do."""
-    return (
-        torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch.jit.is_tracing()
-        or torch.compiler.is_exporting()
-        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
-    )
+def _elements(inputs: Sequence[Tensor]) -> int:
+    return max([1, *(x.numel() for x in inputs)])

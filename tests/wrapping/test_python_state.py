@@ -193,3 +193,27 @@ def test_a_name_that_dynamo_has_lost(monkeypatch):
     monkeypatch.setitem(dynamo._CORRECTIONS, ("variables.misc", "renamed"), print)
     with pytest.raises(comet_graph.CometError, match=r"needs torch._dynamo.variables.misc.renamed, which PyTorch"):
         comet_graph.wrap(nn.Linear(8, 8))(torch.randn(4, 8))
+
+
+SCHEDULE = {"strength": 1.0}
+
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, shape):
+        ctx.save_for_backward(x)
+        return x.sin().view(shape), x.cos()
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return SCHEDULE["strength"] * (first.view_as(second) - second) * ctx.saved_tensors[0], None
+
+
+def test_a_custom_backward_reads_python_when_it_runs(monkeypatch):
+    def loss(net, output):
+        monkeypatch.setitem(SCHEDULE, "strength", 1 + float(output[0].detach().abs().sum()))
+        return loss_of(output)
+
+    module = Around(lambda s, h: Scaled.apply(s.last(h.relu()), (len(h), 2, 4)))
+    net, _ = assert_same_as_plain(module, torch.randn(4, 8), torch.randn(5, 8), loss=loss)
+    assert not comet_graph.report(net).uncaptured
