@@ -1,5 +1,6 @@
 """The user's own checkpoints are a hint: a graph is planned with their bodies in line, if that takes less memory."""
 
+import dataclasses
 import inspect
 import operator
 from typing import Any
@@ -18,7 +19,7 @@ from comet_graph.wrapping.replays import count_inputs
 
 _TAG = "tag_activation_checkpoint"
 _UPDATING = {"batch_norm": "training", "instance_norm": "use_input_stats"}  # with the argument that turns that on
-_MARGIN = 0.9  # for the error of the estimates
+_MARGIN = 0.8  # for the error of the estimates
 _BEFORE: list[dict[Any, list[Any]]] = []  # for each checkpoint being traced: attributes' first and latest values
 
 
@@ -173,7 +174,8 @@ def _copy(module: fx.GraphModule, graph: fx.Graph, arguments: Any, prefix: str) 
 
 def takes_less(plan: Plan, kept: Plan, count: int) -> bool:
     """What is held matters too, since other graphs, or a loss, may come on top. A lone block is likely one of many."""
-    ours, theirs = (planned_lifetimes(each).timeline for each in (plan, kept))
+    probing = dataclasses.replace(plan.settings, memory_budget=2**40)  # a budget covers the steps that probe
+    ours, theirs = (planned_lifetimes(each).timeline for each in (dataclasses.replace(plan, settings=probing), kept))
     peak, held = theirs.peak(kept.batch), theirs.held(kept.batch)
     most_held = held if count == 1 else held + (peak - held) / 4
     return ours.peak(plan.batch) <= _MARGIN * peak and ours.held(plan.batch) <= most_held

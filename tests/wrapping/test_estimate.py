@@ -137,7 +137,7 @@ def test_a_checkpoint_of_the_users_counts_with_its_replay():
     x = torch.randn(2048, 32)
     found = estimate(module, x, "1GiB", device="cpu").to_dict()
     for side, net in (("baseline", module), ("planned", comet_graph.wrap(module))):
-        assert 0.95 <= found[side]["total_bytes"] / measured_total(net, x, "float32", 1) <= 1.5, side
+        assert 0.95 <= found[side]["total_bytes"] / measured_total(net, x, "float32", 6) <= 1.5, side
 
 
 def test_device_memory_holds_for_a_larger_call():

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -174,3 +175,17 @@ def test_gradients_have_the_strides_that_ddp_expects(layout):
     net = comet_graph.wrap(nn.Sequential(*layers).to(memory_format=layout))
     net(torch.randn(4, 1, 32, 32)).square().sum().backward()
     assert [x.grad.stride() for x in net.parameters()] == [x.stride() for x in net.parameters()]
+
+
+@pytest.mark.parametrize("name", ["trl", "diffusers", "monai"])
+def test_the_documented_recipes(name, tmp_path, monkeypatch, fresh_accelerate):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # bitsandbytes would look for a kernel
+    pytest.importorskip(name)
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    from recipes import RECIPES, Run
+
+    RECIPES[name](plain := Run(False, tiny=True), str(tmp_path))
+    RECIPES[name](wrapped := Run(True, tiny=True), str(tmp_path))
+    assert wrapped.losses == pytest.approx(plain.losses, rel=2e-3)
+    report = comet_graph.report(wrapped.model)
+    assert report.held_bytes and all("checkpoints stay" in reason for reason in report.uncaptured)
