@@ -5,7 +5,7 @@ docs/codec-format.md describes the rounding and the byte format.
 
 from comet_graph.codec.exact import apply_mask, pack_mask, pack_offsets, unpack_mask, unpack_offsets
 from comet_graph.codec.grid import Grid, Symbols
-from comet_graph.codec.lossy import compress, decode, decompress, encode, rms_step, statistics
+from comet_graph.codec.lossy import compress, decode, decompress, encode, statistics
 from comet_graph.codec.norms import (
     fuses,
     measured_table,
@@ -53,7 +53,6 @@ __all__ = [
     "normalise_and_encode",
     "pack_mask",
     "pack_offsets",
-    "rms_step",
     "spaced",
     "statistics",
     "typical_step",

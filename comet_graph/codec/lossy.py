@@ -83,9 +83,3 @@ def statistics(x: Tensor) -> Tensor:
     if not x.numel():
         return x.new_zeros(3, dtype=torch.float32)
     return backends.backend_for(x).statistics(x)
-
-
-def rms_step(x: Tensor, factor: float) -> Tensor | float:
-    """A grid's step of `factor` times the RMS, in one launch. It stays on x's device unless that is the CPU."""
-    x = dense_floats(x)
-    return backends.backend_for(x).rms_step(x, factor) if x.numel() else factor

@@ -19,10 +19,6 @@ def statistics(x: Tensor) -> Tensor:
     return x.new_empty(3, dtype=torch.float32)
 
 
-def rms_step(x: Tensor, factor: float) -> Tensor:
-    return x.new_empty(1, dtype=torch.float32)
-
-
 def typical_step(x: Tensor, factor: float, scales: Tensor | None, *limits: object) -> Tensor:
     return x.new_empty(1 if scales is None else scales.numel(), dtype=torch.float32)
 

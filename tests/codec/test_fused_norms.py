@@ -2,7 +2,6 @@
 
 # ruff: noqa: F811  (the `device` fixture)
 import itertools
-import math
 import random
 from unittest import mock
 
@@ -176,9 +175,3 @@ def test_what_fuses():
     for other in (x.contiguous(), x[:, :2], x[:, :, 1:], x.double(), x[:0], x[:1].expand_as(x)):
         assert not codec.fuses(other) and not codec.fuses(x, other)
     assert not codec.fuses(x, x.half()) and not codec.fuses(x, x[:1])
-
-
-def test_a_step_from_the_rms(device):
-    x = torch.tensor([3.0, -4.0, math.inf]).repeat(2000)
-    assert float(codec.rms_step(x.to(device), 0.2)) == pytest.approx(0.2 * 12.5**0.5)
-    assert float(codec.rms_step(torch.zeros(5, device=device), 0.2)) > 0

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from comet_graph.codec.cpu import chunks, decoder, elementwise, encoder
 from comet_graph.codec.cpu.elementwise import MaskJob, OffsetJob, StatisticsJob
-from comet_graph.codec.grid import LEAST_RMS, Grid
+from comet_graph.codec.grid import Grid
 from comet_graph.codec.layout import Layout
 from comet_graph.codec.packed import SLACK, Buffer, Packed, largest_size
 from comet_graph.codec.seeds import dither_keys
@@ -105,21 +105,13 @@ def run_decoder(
 
 
 def statistics(x: Tensor) -> Tensor:
-    return x.new_tensor(_statistics(x), dtype=torch.float32)
-
-
-def rms_step(x: Tensor, factor: float) -> float:
-    rms = array.array("f", (max(_statistics(x)[0], LEAST_RMS), factor))
-    return array.array("f", (rms[0] * rms[1],))[0]  # rounded as on other devices
-
-
-def _statistics(x: Tensor) -> tuple[float, float, float]:
     count = x.numel()
     results = array.array("d", bytes(32 * -(-count // PART)))
     job = StatisticsJob(count, x.data_ptr(), results.buffer_info()[0])
     run(compiled(elementwise.statistics, x.dtype), job, count)
     finite = max(sum(results[1::4]), 1)
-    return math.sqrt(sum(results[::4]) / finite), sum(results[2::4]) / finite, max(results[3::4])
+    found = (math.sqrt(sum(results[::4]) / finite), sum(results[2::4]) / finite, max(results[3::4]))
+    return x.new_tensor(found, dtype=torch.float32)
 
 
 def pack_mask(x: Tensor, words: Tensor) -> None:

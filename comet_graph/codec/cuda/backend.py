@@ -75,14 +75,6 @@ def launch_decoder(
     )
 
 
-def statistics(x: Tensor) -> Tensor:
-    return reference.statistics(x) if x.dtype == torch.float64 else _statistics(x, 1.0)[:3]
-
-
-def rms_step(x: Tensor, factor: float) -> Tensor:
-    return reference.rms_step(x, factor) if x.dtype == torch.float64 else _statistics(x, factor)[3]
-
-
 def typical_step(x: Tensor, factor: float, scales: Tensor | None, most: Tensor | float, most_by_size: float) -> Tensor:
     if x.dtype == torch.float64:
         return reference.typical_step(x, factor, scales, most, most_by_size)
@@ -94,11 +86,13 @@ def typical_step(x: Tensor, factor: float, scales: Tensor | None, most: Tensor |
     return out
 
 
-def _statistics(x: Tensor, factor: float) -> Tensor:
+def statistics(x: Tensor) -> Tensor:
+    if x.dtype == torch.float64:
+        return reference.statistics(x)
     collector, warps = collectors[x.device], min(-(-x.nbytes // _STRETCH_BYTES), _STATISTICS_WARPS)
-    tallies, out = x.new_empty(warps * TALLY_BYTES, dtype=torch.uint8), x.new_empty(4, dtype=torch.float32)
+    tallies, out = x.new_empty(warps * TALLY_BYTES, dtype=torch.uint8), x.new_empty(3, dtype=torch.float32)
     cursor = collector.cursor(collector.device.streams[collector.device.handle()])
-    job = (x.data_ptr(), x.numel(), tallies.data_ptr(), warps, cursor.data_ptr(), out.data_ptr(), factor)
+    job = (x.data_ptr(), x.numel(), tallies.data_ptr(), warps, cursor.data_ptr(), out.data_ptr())
     collector.device.launch(jobs.STATISTICS, x.dtype, warps, *job)
     return out
 

@@ -23,7 +23,7 @@ _OFFSETS_JOB = Struct("PPPPP qq QQ qq i 0P")
 
 ENCODE = EntryPoint("encode.cu", "encode", Struct(_ENCODE_JOB))
 DECODE = EntryPoint("decode.cu", "decode", Struct(_DECODE_JOB))
-STATISTICS = EntryPoint("statistics.cu", "statistics", Struct("P q P q PP f 0P"))
+STATISTICS = EntryPoint("statistics.cu", "statistics", Struct("P q P q PP"))
 TYPICAL_STEP = EntryPoint("typical.cu", "typical_step", Struct("P q P qq PP fff 0P"))
 NORM_TABLE = EntryPoint("norm_vectors.cu", "norm_table", Struct(f"{_NORM_TABLE} {'PPq' * 4} q 6f"))
 NORM_CORRECTION = EntryPoint("norm_vectors.cu", "norm_correction", Struct(f"{_NORM_TABLE} P q PP q f 0P"))

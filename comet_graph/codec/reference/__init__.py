@@ -11,7 +11,7 @@ from comet_graph.codec.reference.norms import (
     normalise,
     normalise_and_encode,
 )
-from comet_graph.codec.reference.tensors import decode, encode, rms_step, statistics
+from comet_graph.codec.reference.tensors import decode, encode, statistics
 from comet_graph.codec.reference.typical import typical_step
 
 __all__ = [
@@ -28,7 +28,6 @@ __all__ = [
     "normalise_and_encode",
     "pack_mask",
     "pack_offsets",
-    "rms_step",
     "statistics",
     "typical_step",
     "unpack_mask",

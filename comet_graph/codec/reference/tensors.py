@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 import torch
 from torch import Tensor
 
-from comet_graph.codec.grid import LEAST_RMS, Grid
+from comet_graph.codec.grid import Grid
 from comet_graph.codec.layout import BLOCK, Layout, in_memory_order
 from comet_graph.codec.packed import SLACK, Buffer, Packed
 from comet_graph.codec.reference.chunks import read_chunks, write_chunks
@@ -62,10 +62,6 @@ def statistics(x: Tensor) -> Tensor:
     unit = largest.where(largest > 0, 1)  # dividing by this keeps the squares from overflowing
     rms = ((sizes / unit).square().sum() / count).sqrt() * unit
     return torch.stack([rms, sizes.count_nonzero() / count, largest]).float()
-
-
-def rms_step(x: Tensor, factor: float) -> Tensor:
-    return statistics(x)[0].clamp(min=LEAST_RMS) * factor
 
 
 def _slabs(layout: Layout, first: int, last: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor, Tensor]]:

@@ -29,8 +29,7 @@ struct StatisticsJob {
     Tally* tallies;  // one for each warp
     i64 warps;
     u64* finished;  // warps; 0 before and after the launch
-    float* out;     // the three numbers, and then a grid's step
-    float factor;   // the step over the RMS
+    float* out;     // the three numbers
 };
 
 DEVICE bool is_finite(float x) { return fabsf(x) < __uint_as_float(0x7f800000); }
@@ -72,7 +71,6 @@ DEVICE void summarise(const StatisticsJob& job) {
     job.out[0] = rms;
     job.out[1] = sum.nonzero / count;
     job.out[2] = sum.largest;
-    job.out[3] = fmaxf(rms, LEAST_RMS) * job.factor;
     *job.finished = 0;
 }
 
