@@ -35,17 +35,20 @@ class ScoreDropout:
         if query.dim() == 4 and key.shape[1] < query.shape[1]:
             key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
         scores = (query.to(wide) * scale) @ key.to(wide).mT
+        softmax = torch.softmax
         if mask is not None:
-            scores = scores.masked_fill_(~mask, -math.inf) if mask.dtype == torch.bool else scores.add_(mask)
-        weights = torch._safe_softmax(scores, -1).where(self._kept(*place), 0)
+            mask = torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
+            scores.add_(mask)
+            if has_data(mask) and mask.amax(-1).isneginf().any():  # some query sees nothing
+                softmax = torch._safe_softmax  # type: ignore[assignment]
+        weights = softmax(scores, -1) * self._kept(*place, wide)
         return (weights @ value.to(wide)).div_(1 - self.ratio).to(dtype)
 
-    def _kept(self, rows: Span | None, queries: Span, keys: Span) -> Tensor:
+    def _kept(self, rows: Span | None, queries: Span, keys: Span, dtype: torch.dtype) -> Tensor:
         bits = self.bits[slice(*rows or (None,))][..., slice(*queries), :]
-        kept = bits.new_empty((*bits.shape[:-1], keys[1] - keys[0]), dtype=torch.bool)
-        if has_data(bits):
-            kept.numpy()[...] = np.unpackbits(bits.numpy(), -1, keys[1])[..., keys[0] :].view(bool)
-        return kept
+        if not has_data(bits):
+            return bits.new_empty((*bits.shape[:-1], keys[1] - keys[0]), dtype=dtype)
+        return torch.from_numpy(np.unpackbits(bits.numpy(), -1, keys[1])[..., keys[0] :]).to(dtype)
 
 
 @functools.cache
