@@ -97,7 +97,8 @@ def _sweep(
     like = next(inputs[i] for i in plan.by_token if inputs[i] is not None)
     found: Gradients = [None] * len(inputs)
     pieces = []
-    with torch._C._DisableAutocast():
+    # A checkpoint around the call would take over what a tile saves, and run the whole call again to get it back.
+    with torch._C._DisableAutocast(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
         anchor = like.new_empty(0, dtype=torch.float32, requires_grad=True)
         layers = [_Layer(each, inputs, needs, found, anchor) for each in plan.projections]
         for span in split(len(like), plan.tokens_per_tile(len(like), like.device.type)):

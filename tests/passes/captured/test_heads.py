@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from captured_cases import Planned, assert_same, check, observe
 from region_cases import tiny_slices  # noqa: F401
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import comet_graph
 from comet_graph.ir import annotations
@@ -176,6 +177,12 @@ def test_exits_share_a_sweep_and_the_usual_head_has_its_kernel():
 def test_only_a_weights_last_head_holds_its_gradient_until_backward():
     steps = [region.steps[0] for region in check(Scored(in_the_users_own_chunks), *batch()).plans[0].regions]
     assert [step.attributes["early"] for step in steps if step.kernel == "linear_cross_entropy"] == [0, 0, 1]
+
+
+def test_a_head_runs_inside_a_checkpoint():
+    module, (x, labels) = Scored(soft_cap), batch()
+    results = checkpoint(comet_graph.wrap(module, policy="lossless"), x, labels, use_reentrant=False), module(x, labels)
+    torch.testing.assert_close(*(torch.autograd.grad(y, [x, module.head.weight]) for y in results))
 
 
 def test_a_sum_over_very_many_classes_needs_no_softmax():
