@@ -4,9 +4,12 @@ The corrections are in place only while Dynamo converts a frame for us, and othe
 """
 
 import contextlib
+import dis
 import functools
+import itertools
 import logging
 import pkgutil
+import types
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -37,6 +40,8 @@ _LOGGERS = ("convert_frame", "variables.tensor", "variables.torch", "symbolic_co
 # These ask `is_compiling()` in order to leave out shortcuts that look at the data, each of which would end the graph.
 _TOLD_OF_CAPTURE = ("torch.", "transformers.", "kernels.", "comet_graph.")
 _EXCEPT = "torch.nn.modules.transformer"  # its shortcut gives padding other values
+# Calls that raise for some contents, such as a matrix that isn't positive definite, and that code tries on purpose.
+_FALLIBLE = ("linalg_", "cholesky", "inverse", "svd", "lu", "multinomial")
 
 _CORRECTIONS: dict[tuple[str, str], Callable[..., Any]] = {}
 
@@ -171,3 +176,20 @@ def _is_compiling(original: Any, variable: Any, tx: Any, *rest: Any) -> Any:
         if not name.startswith(_TOLD_OF_CAPTURE) or name == _EXCEPT:
             return private("variables.ConstantVariable").create(False)
     return original(variable, tx, *rest)
+
+
+@corrects("output_graph.SubgraphTracer", "create_proxy")
+def _tried_call(original: Any, tracer: Any, kind: str, target: Any, *rest: Any, **more: Any) -> Any:
+    """An error in a graph comes too late for the `except` clauses of the code that it was made from."""
+    if kind.startswith("call") and str(getattr(target, "__name__", target)).startswith(_FALLIBLE):
+        tx = tracer.output_graph.current_tx
+        while tx is not None:
+            if tx.current_instruction.exn_tab_entry is not None and _has_except(tx.f_code):
+                end_graph("A call that may fail is inside a try block")
+            tx = tx.parent
+    return original(tracer, kind, target, *rest, **more)
+
+
+def _has_except(code: types.CodeType) -> bool:
+    names = [each.opname for each in dis.get_instructions(code)]
+    return "CHECK_EXC_MATCH" in names or ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(names)

@@ -141,7 +141,8 @@ class Session:
         return result
 
     def _review(self, call: "Call", result: Any) -> None:
-        if isinstance(budget := self.settings.memory_budget, int) and not self.planner.is_whole:
+        is_one_graph = self.planner.is_whole and len(self.step[1]) == 1
+        if isinstance(budget := self.settings.memory_budget, int) and not is_one_graph:
             self._check_held(budget)
         if not self.patterns_checked:
             self.patterns_checked = True

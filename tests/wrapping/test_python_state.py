@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
 from random import choice, shuffle
@@ -60,6 +61,7 @@ DRAWS = {
     "instance": lambda s, h: s.last(h * s.draw.random())[:, s.draw.sample(range(8), 2)] * s.dice.roll(),
     "new instance": lambda s, h: s.last(h * random.Random(random.getrandbits(8)).random()) + random.Random(3).random(),
     "numpy": lambda s, h: s.last(h * s.numpy.random())[:, np.random.permutation(8)[:3].tolist()],
+    "iterators": lambda s, h: s.last(h * next(s.count)) + next(s.cycle),
     "torch": lambda s, h: s.last(h * torch.rand(8, generator=s.generator)),
 }
 
@@ -68,6 +70,7 @@ DRAWS = {
 def test_draws(name):
     def make():
         generators = {"numpy": np.random.default_rng(1), "generator": torch.Generator().manual_seed(1)}
+        generators |= {"count": itertools.count(1), "cycle": itertools.cycle([1, 5])}
         return Around(DRAWS[name], calls=0, draw=random.Random(1), dice=Dice(1), **generators)
 
     assert_same_story(make)
@@ -92,6 +95,16 @@ def test_a_cached_function_runs_once():
     module, x = make(), torch.randn(4, 8)
     net = comet_graph.wrap(module)
     assert_close([net(x), net(x)], [module(x)] * 2)
+
+
+def test_an_error_that_the_code_catches():
+    def factor(s, h):
+        try:
+            return s.last(torch.linalg.cholesky(h @ h.T - torch.eye(8)))
+        except torch.linalg.LinAlgError:
+            return s.last(h)
+
+    assert_same_as_plain(Around(factor), torch.zeros(8, 8))
 
 
 def is_compiled():

@@ -1,9 +1,11 @@
 """Training libraries treat a wrapped module as they treat the plain one."""
 
 import copy
+import functools
 import json
 import os
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -149,12 +151,24 @@ def on_a_rank(rank, store):
     def model():
         return nn.Sequential(Block(convolutions()), nn.ReLU(), nn.Conv2d(3, 4, 1))
 
+    def redirected(net):
+        """As TRL does: the new forward looks like the class's, but calls the backbone."""
+
+        @functools.wraps(type(net).forward)
+        def forward(self, x):
+            return self[2](getattr(self, "0")(x).relu())
+
+        net.forward = types.MethodType(forward, net)
+        return net
+
     parallel = nn.parallel.DistributedDataParallel
     want = {name.removeprefix("module."): grad for name, grad in gradients(parallel(model()), x).items()}
     for net in (
         parallel(comet_graph.wrap(model())),
         comet_graph.wrap(sharded(model()), x),
         sharded(comet_graph.wrap(model())),
+        parallel(redirected(comet_graph.wrap(model()))),
+        sharded(redirected(comet_graph.wrap(model()))),
     ):
         for _ in range(2):
             found = gradients(net, x)
