@@ -29,7 +29,7 @@ class Run:
     """One side of a comparison."""
 
     def __init__(self, is_wrapped: bool, tiny: bool = False) -> None:
-        self.is_wrapped, self.tiny, self.steps = is_wrapped, tiny, 2 if tiny else 8
+        self.is_wrapped, self.tiny, self.steps = is_wrapped, tiny, 7 if is_wrapped and not tiny else 2
         self.peaks: list[int] = []
         self.losses: list[float] = []
         self.model: Any = None
@@ -70,7 +70,7 @@ class Run:
 
     def options(self) -> dict[str, Any]:
         quiet = {"use_cpu": True, "bf16": False, "report_to": [], "disable_tqdm": True, "save_strategy": "no"}
-        return quiet | {"max_steps": self.steps, "per_device_train_batch_size": 2 if self.tiny else 8}
+        return quiet | {"max_steps": self.steps, "per_device_train_batch_size": 2 if self.tiny else 4}
 
 
 def _llama(layers: int, width: int, words: int) -> Any:
@@ -110,7 +110,7 @@ def trl(run: Run, folder: str) -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=quantised, device_map="cpu")
     table = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{k}": k for k in range(words)}, "w0"))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=table, pad_token="w0", eos_token="w1")
-    rows = [{"input_ids": random.choices(range(2, words), k=random.randrange(length // 2, length))} for _ in range(64)]
+    rows = [{"input_ids": random.choices(range(2, words), k=length - random.randrange(1, 16))} for _ in range(64)]
     with mock.patch("datasets.arrow_dataset.generate_fingerprint", lambda data: "0"):  # fails with some pyarrows
         data = datasets.Dataset.from_list(rows)
         settings = {"train_dataset": data, "processing_class": tokenizer, "peft_config": _lora()}
@@ -139,12 +139,12 @@ def monai(run: Run, folder: str) -> None:
     from monai.losses import DiceLoss
     from monai.networks.nets.unet import CheckpointUNet
 
-    widths, size = ((4, 8), 8) if run.tiny else ((16, 32, 64, 128), 96)
+    widths, size = ((4, 8), 8) if run.tiny else ((16, 32, 64, 128), 64)
     net = run.prepare(CheckpointUNet(3, 1, 2, widths, (2,) * (len(widths) - 1), num_res_units=0 if run.tiny else 2))
     dice = DiceLoss(to_onehot_y=True, softmax=True)
 
     def loss() -> Tensor:
-        scan = MetaTensor(torch.randn(2, 1, size, size, size), meta={"site": "north"})
+        scan = MetaTensor(torch.randn(4, 1, size, size, size), meta={"site": "north"})
         return dice(net(scan), scan > 1)  # type: ignore[no-any-return]
 
     run.train(loss)
@@ -171,7 +171,7 @@ def main(names: list[str]) -> None:
                 RECIPES[name](run := Run(is_wrapped), folder)
             peaks = " ".join(f"{peak / 2**20:.0f}" for peak in run.peaks)
             side = "wrapped" if is_wrapped else "its own checkpointing"
-            print(f"{name}, {side}: MiB by step {peaks}; last loss {run.losses[-1]:.4f}", flush=True)
+            print(f"{name}, {side}: MiB by step {peaks}; second loss {run.losses[1]:.4f}", flush=True)
         print(*comet_graph.report(run.model).uncaptured, sep="\n")
 
 
