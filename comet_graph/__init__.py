@@ -8,7 +8,7 @@ from comet_graph.errors import CometError, CometWarning
 if TYPE_CHECKING:
     from comet_graph.api import export_onnx, load, rewrite
     from comet_graph.codec import compress, decompress
-    from comet_graph.control import attach, compression_state, exact, report, restore_compression
+    from comet_graph.control import attach, compression_state, exact, launches, report, restore_compression
     from comet_graph.estimation import estimate
     from comet_graph.wrapping import wrap
 
@@ -22,6 +22,7 @@ __all__ = [
     "estimate",
     "exact",
     "export_onnx",
+    "launches",
     "load",
     "report",
     "restore_compression",
@@ -33,7 +34,7 @@ __all__ = [
 _HOMES = {
     "api": ("export_onnx", "load", "rewrite"),
     "codec": ("compress", "decompress"),
-    "control": ("attach", "compression_state", "exact", "report", "restore_compression"),
+    "control": ("attach", "compression_state", "exact", "launches", "report", "restore_compression"),
     "estimation": ("estimate",),
     "wrapping": ("wrap",),
 }

@@ -39,6 +39,11 @@ def report(net: nn.Module) -> Report:
     return report_of(parts_in(net))
 
 
+def launches(net: nn.Module) -> str:
+    """The last step's lists of launches, as Python. Empty until the bounds have settled and shapes have come twice."""
+    return "\n".join(str(listing) for part in parts_in(net).values() for listing in part.manager.listings.values())
+
+
 def compression_state(net: nn.Module) -> dict[str, Any]:
     """The bounds and all that decides them, as JSON-able data. `net.state_dict()` carries the same in its metadata."""
     states = [part.manager.state() for part in parts_in(net).values()]

@@ -25,4 +25,4 @@ def test_a_graph_that_keeps_a_value_is_not_overruled_by_another():
 
 def test_no_two_values_share_a_dither():
     passes = [Pass(Manager({}, Policy(), salt), 1) for salt in (1, 2)]
-    assert len({current.seed("saved") for current in passes for _ in range(2)}) == 4
+    assert len({current.seed("saved", use) for current in passes for use in range(2)}) == 4

@@ -5,7 +5,6 @@ import functools
 import threading
 import warnings
 import zlib
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -78,6 +77,7 @@ class Manager:
         self.noise = NoiseEstimate(policy.noise_share)
         self.audits = Audits()
         self.guesses_scales = False  # of a shadow, whose original is probing
+        self.listings: dict[int, Any] = {}  # the latest of each graph, for printing
         self.watch = StepWatch()
         self.surveys: dict[str, Survey] = {}
         self.comet = CometRule(policy)
@@ -143,7 +143,7 @@ class Manager:
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy has weights of its own, which are in no optimizer.
-        return self.__dict__ | {"optimizer": None, "hooks": [], "watch": StepWatch(), "surveys": {}}
+        return self.__dict__ | {"optimizer": None, "hooks": [], "watch": StepWatch(), "surveys": {}, "listings": {}}
 
     @_locked
     def shadow(self, spared: Collection[str]) -> "Manager":
@@ -159,6 +159,7 @@ class Manager:
 
     @_locked
     def see_weights(self, weights: Iterable[Tensor]) -> None:
+        """Their changes tell where a training step ends."""
         self.watch.see(weights)
 
     @_locked
@@ -269,6 +270,10 @@ class Manager:
     def _follows_noise(self) -> bool:
         return self.policy.name in ("noise", "fixed") and self.observer is None and bool(self.bounds)
 
+    def is_steady(self) -> bool:
+        """Whether the next step only encodes and decodes."""
+        return not (self._wants_noise() or self._wants_comet() or self.refit or self.observer or self.inspector)
+
     def _wants_noise(self) -> bool:
         return self.noise.pending > 0 and self._follows_noise()
 
@@ -370,24 +375,24 @@ class Pass:
         self.begun = False
         self.entered = False
         self._seed: int | None = None
-        self._uses: Counter[str] = Counter()  # by edge, since a submodule may run more than once
+        self._reseeded: Collection[str] = ()
 
     def repeated(self) -> "Pass":
         """This pass as it stands, for `with_other_dither`."""
         twin = Pass(self.manager, self.batch)
-        twin._seed, twin._uses = self._first_seed(), self._uses.copy()
+        twin._seed = self.first_seed()
         return twin
 
     def with_other_dither(self, reseeded: Collection[str], spared: Collection[str]) -> "Pass":
         """The same from here on, but for those edges, and with the `spared` ones exact. The manager doesn't see it."""
         twin = Pass(self.manager.shadow(spared), self.batch)
-        twin._seed, twin._uses = self._seed, self._uses + Counter(dict.fromkeys(reseeded, 2**20))
+        twin._seed, twin._reseeded = self._seed, set(reseeded)
         return twin
 
-    def see_weights(self, weights: Iterable[Tensor]) -> None:
-        """Their changes tell where a training step ends."""
-        if self.manager.noise.is_near(self.manager.steps):
-            self.manager.see_weights(weights)
+    def begin_graph(self) -> None:
+        """A submodule may run more than once, and needs other dither each time."""
+        if self._seed is not None:
+            self._seed += 1
 
     def begin(self) -> None:
         if not self.begun:
@@ -402,14 +407,13 @@ class Pass:
             self.begin()
         return self.manager.bounds.get(name)
 
-    def seed(self, name: str) -> int | None:
-        """A new seed for one value's dither, different on each rank. None means rounding to nearest."""
-        if (first := self._seed or self._first_seed()) is None:
+    def seed(self, name: str, use: int = 0) -> int | None:
+        """For one value's dither, and different on each rank. None means rounding to nearest."""
+        if (first := self._seed or self.first_seed()) is None:
             return None
-        self._uses[name] += 1
-        return first + self._uses[name] + (zlib.crc32(name.encode(errors="replace")) << 24)
+        return first + ((zlib.crc32(name.encode(errors="replace"), use) << 1 | (name in self._reseeded)) << 24)
 
-    def _first_seed(self) -> int | None:
+    def first_seed(self) -> int | None:
         manager = self.manager
         if self._seed is None and manager.policy.name == "noise":
             distributed = torch.distributed.is_available() and torch.distributed.is_initialized()

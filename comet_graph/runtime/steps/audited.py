@@ -20,6 +20,7 @@ from comet_graph.runtime.bounds.drift import SizeGauge
 from comet_graph.runtime.bounds.enforcement import enforce
 from comet_graph.runtime.bounds.sampling import sketch
 from comet_graph.runtime.steps.arrivals import on_arrival
+from comet_graph.runtime.steps.listing import Listings
 from comet_graph.runtime.steps.repeats import Arguments, Circumstances, Outcome
 from comet_graph.runtime.steps.tape import Held, Tape
 from comet_graph.runtime.tiles import has_data
@@ -39,19 +40,28 @@ class AuditedGraph:
         self.key, self.names = key, names
         self.written = {position for position, name in enumerate(names) if name in written}
         self.inputs = [position for position, name in enumerate(names) if name in inputs]
-        self.gauge = SizeGauge()
+        self.gauge, self.listings = SizeGauge(), Listings()
         self.copied: set[int] = set()  # the arguments that the caller changes before backward
         self.is_deterministic = False  # it has been seen to repeat itself, and draws nothing
 
     def run(self, compute: Compute, tape: Tape, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        current, audits = tape.current, tape.manager.audits
-        if current.is_audited and torch.is_grad_enabled():
-            with _LOCK:
-                current.begin()
-                sizes = self.gauge.read([arguments[position] for position in self.inputs])
-                if tape.manager.is_audit_due(self.key, sizes) and _has_say(tape) and _may_wait(arguments):
-                    return _Audit(self, compute, tape, arguments).forward(tape, arguments)
-        return _complete(compute, tape, arguments, current.is_audited and self.key in audits.unrepeatable)
+        current, manager = tape.current, tape.manager
+        if current.exact or not torch.is_grad_enabled():
+            return _complete(compute, tape, arguments)
+        inputs = list(map(arguments.__getitem__, self.inputs))
+        with _LOCK:
+            current.begin()
+            current.begin_graph()
+            is_due = current.is_audited and manager.is_audit_due(self.key, self.gauge.read(inputs))
+            tape.is_watching = manager.noise.is_near(manager.steps)
+            if is_due and _has_say(tape) and _may_wait(arguments):
+                return _Audit(self, compute, tape, arguments).forward(tape, arguments)
+            is_lossless = current.is_audited and self.key in manager.audits.unrepeatable
+            # Nothing is probed on the meta device, and a budget spills by what each step's data comes to.
+            is_steady = manager.is_steady() or any(isinstance(x, Tensor) and x.is_meta for x in inputs)
+            if is_steady and tape.budget is None and not is_lossless:
+                tape.listed = self.listings.for_run(current, inputs)
+        return _complete(compute, tape, arguments, is_lossless)
 
 
 def _complete(compute: Compute, tape: Tape, arguments: Sequence[Any], is_lossless: bool = False) -> tuple[Any, ...]:

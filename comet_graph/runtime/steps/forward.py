@@ -71,6 +71,14 @@ class Run:
         self.release_weights()
         return tuple([collector.results[name] for name in region.outputs])
 
+    def held_bytes(self) -> list[tuple[str, int, int]]:
+        """Each stored value's name, its raw size and what it takes."""
+        return [(name, stored.raw_bytes, stored.expected_bytes) for name, stored in self.stored.items()]
+
+    def mask_bytes(self) -> dict[str, int]:
+        calls = map(self.calls.__getitem__, self.script.stateful)
+        return {call.step.output: count for call in calls if (count := call.kernel.mask_bytes())}
+
     def release_weights(self) -> None:
         for call in self.calls if len(self.tiling.tiles) > 1 else ():
             call.ready.clear()

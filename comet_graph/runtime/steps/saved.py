@@ -46,6 +46,7 @@ class SavedValues:
         self.exact: dict[int, tuple[StorageWeakRef, str, int]] = {}  # by address, with a name and a size
         self.counted: dict[int, StorageWeakRef] = {}  # what regions keep, and report themselves
         self.collections = 0
+        self.coded: Counter[str] = Counter()  # by name, in this graph
         # While a graph is recorded for an audit: all that it saves, by name and use, and which of that got a code.
         self.slots: dict[tuple[str, int], Slot] | None = None
         self.edges: dict[str, None] = {}
@@ -76,7 +77,7 @@ class SavedValues:
         if self.waiting:
             self._encode_released(list(self.waiting))
             self.waiting = {key: each for key, each in self.waiting.items() if (value := each()) and not value.is_felt}
-        self.slots, self.edges, self.uses = None, {}, Counter()
+        self.slots, self.edges, self.uses, self.coded = None, {}, Counter(), Counter()
 
     def note(self, name: str, tensor: Tensor) -> None:
         """Counts a tensor that is held for backward."""
@@ -176,7 +177,8 @@ class SavedValues:
             value.scale, step = value.scale if bound.relative else None, 2 * bound.value
             whole = whole if value.scale is None else whole / value.scale
             sized = codec.typical_step(whole, step, None, 2 * value.cap) if bound.relative else step
-            grid = codec.Grid(sized, symbols=codec.Symbols.SIGNED, seed=current.seed(name))
+            self.coded[name] += 1
+            grid = codec.Grid(sized, symbols=codec.Symbols.SIGNED, seed=current.seed(name, self.coded[name]))
             value.replace_with(codec.encode(whole, grid, site=(current.manager.seed, name)))
             if value.is_felt:
                 self.edges[name] = None

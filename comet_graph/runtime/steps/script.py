@@ -55,6 +55,7 @@ class Script:
         self.layer_outputs = {step.output for step in steps if isinstance(step.prototype, Weighted)}
         region, read = schedule.region, schedule.needed & tiling.shared
         self.read_weights = [(position, name) for position, name in enumerate(region.arguments) if name in read]
+        self.read_positions = [position for position, _ in self.read_weights]
         self.constant_outputs = [position for position, name in enumerate(region.outputs) if name not in schedule.flows]
         self.keepers: dict[str | None, list[int]] = {}  # by value, the steps for which plain PyTorch saves it
         for index, step in enumerate(steps):

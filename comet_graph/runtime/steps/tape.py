@@ -1,6 +1,6 @@
 """One forward pass of a network: runs its regions as autograd nodes and decides how each value is stored."""
 
-import contextlib
+import functools
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -11,19 +11,18 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from comet_graph.errors import CometError
-from comet_graph.runtime.kernels.base import channels_last
 from comet_graph.runtime.kernels.norms import LiveNorm
 from comet_graph.runtime.spec import Budget, Edge, Region
-from comet_graph.runtime.steps.backward import Backward, traced_gradients
 from comet_graph.runtime.steps.forward import Run
+from comet_graph.runtime.steps.listing import ListedPass, ListedRun, form_of, write_forward
+from comet_graph.runtime.steps.node import RegionNode, autocast_is_on, meter
 from comet_graph.runtime.steps.saved import SavedValues, Slot
 from comet_graph.runtime.steps.schedule import schedule_for
 from comet_graph.runtime.storage.sources import Coded, Kept, Normalised, Source, Stored
 from comet_graph.runtime.storage.spill import SpillStore
-from comet_graph.runtime.tiles import Part, address, has_data
+from comet_graph.runtime.tiles import Part, address
 from comet_graph.runtime.transfers import moved_to
 
-_AS_IT_IS = contextlib.nullcontext()
 _RELEASED = object()
 
 
@@ -68,11 +67,14 @@ class Tape:
         self.resident: deque[Stored] = deque()  # under a budget: what could be spilled, oldest first
         self.resident_bytes = 0
         self.unspillable_bytes = 0
-        self.last_run: Run | None = None
+        self.newest: Run | ListedRun | None = None
+        self.last_run: Run | ListedRun | None = None  # of those that have a backward
+        self.is_watching = False  # for the end of a training step
         self.spill_store = SpillStore()
         self.private: set[str] = set()  # values whose gradients only regions see
         self.borrowed: list[Kept] = []  # kept as they are, though plain PyTorch wouldn't hold them
         self.held: Held | None = None
+        self.listed: ListedPass | None = None
 
     def repeater(self) -> Callable[[Collection[str], Collection[str]], "Tape"]:
         """Makes tapes that start where this one stands, with the arguments of `Pass.with_other_dither`."""
@@ -88,6 +90,8 @@ class Tape:
     def finish(self, arguments: Iterable[Any], results: Sequence[Any]) -> None:
         """Ends the graph. The caller may change its arguments and results wherever plain PyTorch allows that."""
         self.saved.end_graph(results)
+        if self.listed is not None:
+            self.listed.finish()
         if self.borrowed:
             exposed = {address(x) for x in (*arguments, *results) if isinstance(x, Tensor) and torch._C._has_storage(x)}
             for kept in self.borrowed:
@@ -100,7 +104,7 @@ class Tape:
             if not x.is_cpu:  # values made from shapes start on the CPU
                 tensors, device = _on_one_device(region, tensors, x.device), x.device.type
                 break
-        if not _autocast_is_on(device):
+        if not autocast_is_on(device):
             return self._run(region, tensors, None)
         dtype = torch.get_autocast_dtype(device)
         with torch.autocast(device, enabled=False):
@@ -108,17 +112,47 @@ class Tape:
 
     def _run(self, region: Region, tensors: Sequence[Tensor], autocast: torch.dtype | None) -> Any:
         needs = [x.requires_grad for x in tensors] if torch.is_grad_enabled() else [False] * len(tensors)
-        run = Run(schedule_for(region, self.edges, needs, self.training), tensors, autocast)
-        if True in needs:
-            self.saved.collect(region.inputs[0], tensors)
-            self.current.see_weights(tensors[len(region.inputs) :])
-            if self.budget is not None:
-                self._make_room(region, self.budget)
-            outputs = _RegionNode.apply(self, run, *tensors)
-            self._settle(run, tensors, outputs)
-        else:
-            outputs = run.forward(self, [x.detach() for x in tensors])
+        start = self._start(region, tensors, needs, autocast)
+        if True not in needs:
+            outputs = start([x.detach() for x in tensors])[1]
+            return outputs if len(outputs) > 1 else outputs[0]
+        self.saved.collect(region.inputs[0], tensors)
+        if self.is_watching:
+            self.manager.see_weights(tensors[len(region.inputs) :])
+        if self.budget is not None:
+            self._make_room(region, self.budget)
+        if self.current.exact:
+            self.pinned.update(map(address, tensors))
+        layouts = [
+            (position, x.stride() if x.is_contiguous() or type(x) is Parameter else None)
+            for position, (name, x) in enumerate(zip(region.arguments, tensors, strict=True))
+            if x.requires_grad and name not in self.private
+        ]
+        outputs = RegionNode.apply(start, self.current, layouts, *tensors)
+        self._settle(tensors, outputs)
         return outputs if len(outputs) > 1 else outputs[0]
+
+    def _start(
+        self, region: Region, tensors: Sequence[Tensor], needs: Sequence[bool], autocast: torch.dtype | None
+    ) -> Callable[[Sequence[Tensor]], tuple[Run | ListedRun, tuple[Tensor, ...]]]:
+        listed = self.listed
+        if listed is not None and not listed.is_new:
+            if (found := listed.next_run(tensors, autocast)) is not None:
+                return functools.partial(self._forward, found)
+            listed = self.listed = None
+        run = Run(schedule_for(region, self.edges, needs, self.training), tensors, autocast)
+        if listed is None or listed.listing.is_refused:
+            return functools.partial(self._forward, run)
+        return functools.partial(self._listing_forward, run, (form_of(tensors), autocast, torch.is_grad_enabled()))
+
+    def _forward(self, run: Run | ListedRun, tensors: Sequence[Tensor]) -> tuple[Run | ListedRun, tuple[Tensor, ...]]:
+        self.newest = run
+        return run, run.forward(self, tensors)
+
+    def _listing_forward(self, run: Run, form: Any, tensors: Sequence[Tensor]) -> Any:
+        assert self.listed is not None
+        self.newest, outputs = write_forward(self.listed, run, self, tensors, form)
+        return self.newest, outputs
 
     def open(self, name: str, norm: LiveNorm | None, exact: bool) -> Stored:
         """Somewhere to write a value. One whose planned derivation isn't on offer is compressed instead."""
@@ -141,22 +175,25 @@ class Tape:
         if inspector is not None:
             inspector(stored, part, exact)
 
-    def _settle(self, run: Run, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    def _settle(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        run = self.newest
+        assert run is not None
         self.private.update(run.region.private)
         self.borrowed += run.borrowed
         if self.current.exact:
-            self.pinned.update(address(x) for x in tensors)
             return
         for y in outputs:
             if (node := y.grad_fn) is not None:
                 self.saved.skip(node)
+                if self.held is not None:
+                    self.held.nodes.append(weakref.ref(node))
                 if y.is_cpu:  # elsewhere sizes arrive late, and backward collects them
-                    _meter(node)
+                    meter(node)
                 break
         for position, name in run.script.read_weights:
             if type(tensors[position]) is Tensor:
                 self.saved.note(name, tensors[position])
-        if self.last_run is not None:
+        if self.last_run is not None and self.budget is not None:
             run.earlier = self.last_run.leaves
         self.last_run = run
         for name, stored in run.stored.items():
@@ -173,7 +210,7 @@ class Tape:
         """Spill the oldest values if the data has compressed worse than planned."""
         if self.last_run is None:
             return
-        self.unspillable_bytes += sum(call.kernel.mask_bytes() for call in self.last_run.calls)
+        self.unspillable_bytes += sum(self.last_run.mask_bytes().values())
         for name, stored in self.last_run.stored.items():
             if name in self.edges and not stored.spilled:
                 self.resident.append(stored)
@@ -188,117 +225,9 @@ class Tape:
             oldest.spill(self.spill_store)
 
 
-class _RegionNode(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tape: Tape, run: Run, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.run, ctx.current, ctx.is_metered = run, tape.current, False
-        if tape.held is not None:
-            tape.held.nodes.append(weakref.ref(ctx))
-        ctx.layouts = [
-            (position, x.stride() if x.is_contiguous() or type(x) is Parameter else None)
-            for position, (name, x) in enumerate(zip(run.region.arguments, tensors, strict=True))
-            if x.requires_grad and name not in tape.private
-        ]
-        if tape.current.exact:  # every argument is saved, for double backward
-            tape.pinned.update(address(x) for x in tensors)
-            ctx.save_for_backward(*tensors)
-        else:  # so that autograd notices a weight that changes before backward
-            ctx.save_for_backward(*[tensors[position] for position, _ in run.script.read_weights])
-        # Autograd forbids changing a function's output in place if that is a view.
-        outputs = tuple([y.detach() if y._is_view() else y for y in run.forward(tape, tensors)])
-        ctx.set_materialize_grads(False)
-        if run.script.constant_outputs:
-            ctx.mark_non_differentiable(*[outputs[position] for position in run.script.constant_outputs])
-        return outputs
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        run, current = ctx.run, ctx.current
-        if run is None:
-            raise CometError(
-                "Backward has already run through this forward pass and freed its saved values. "
-                "Pass retain_graph=True to the first backward() to run another."
-            )
-        region = run.region
-        incoming = {name: grad for name, grad in zip(region.outputs, grads, strict=True) if grad is not None}
-        results: Mapping[str, Tensor] = {}
-        if incoming:
-            first = next(iter(incoming.values()))
-            is_traced = torch.is_grad_enabled() or not torch._C._has_storage(first)  # or batched
-            has_values, device = is_traced or has_data(first), "cpu" if first.is_cpu else first.device.type
-            if has_values and not (ctx.is_metered or current.exact):
-                _meter(ctx)
-            with torch.autocast(device, enabled=False) if _autocast_is_on(device) else _AS_IT_IS:
-                results = _traced(ctx, incoming) if is_traced else _differentiate(ctx, incoming, has_values)
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
-            ctx.run = None
-        found = list(map(results.get, region.arguments))
-        for position, strides in ctx.layouts:
-            if (grad := found[position]) is not None and torch._C._has_storage(grad):
-                found[position] = _as_plain(grad, strides)
-        return (None, None, *found)
-
-
-def _as_plain(grad: Tensor, strides: tuple[int, ...] | None) -> Tensor:
-    """Other code may count on plain PyTorch's layout: a contiguous value's or a weight's own, and else a usual one.
-
-    That includes axes of length 1, by whose strides some kernels choose their path, and of which DDP warns.
-    """
-    if strides is None:
-        return grad if grad.is_contiguous(memory_format=channels_last(grad)) else grad.contiguous()
-    if grad.stride() == strides or 0 in strides:
-        return grad
-    if all(n == 1 or own == wanted for n, own, wanted in zip(grad.shape, grad.stride(), strides, strict=True)):
-        return grad.as_strided(grad.shape, strides)
-    return grad.new_empty_strided(grad.shape, strides).copy_(grad)
-
-
-def _traced(ctx: Any, incoming: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-    if not ctx.current.exact:
-        kind = "Double backward (create_graph=True)" if torch.is_grad_enabled() else "A batch of gradients"
-        raise CometError(
-            f"{kind} can't pass through {ctx.run.region.outputs[0]!r}, whose saved values are compressed or packed. "
-            "Run that forward pass inside `with comet_graph.exact(net):`."
-        )
-    return traced_gradients(ctx.run, ctx.saved_tensors, incoming)
-
-
-def _differentiate(ctx: Any, incoming: Mapping[str, Tensor], has_values: bool) -> Mapping[str, Tensor]:
-    run, current = ctx.run, ctx.current
-    # Unpacking a weight makes autograd check that it hasn't changed.
-    if current.exact:
-        slots = ctx._raw_saved_tensors
-        for position, _ in run.script.read_weights:
-            slots[position].unpack()
-    else:
-        _ = ctx.saved_tensors
-    for stored in run.leaves:
-        stored.fetch()
-    for stored in run.earlier:
-        stored.prefetch()
-    return Backward(run, current.enter_backward(not has_values)).gradients(incoming)
-
-
 def _on_one_device(region: Region, tensors: tuple[Tensor, ...], device: torch.device) -> tuple[Tensor, ...]:
     strays = [(name, x) for name, x in zip(region.arguments, tensors, strict=True) if x.device != device]
     for name, x in strays:
         if isinstance(x, Parameter):
             raise CometError(f"{name!r} is on {x.device}, but its input is on {device}. Call net.to('{device}').")
     return tuple(moved_to(x, device) for x in tensors) if strays else tensors
-
-
-def _meter(node: Any) -> None:
-    """Adds, since a submodule may run more than once in a step."""
-    node.is_metered, manager = True, node.current.manager
-    for name, stored in node.run.stored.items():
-        raw, held = manager.usage.get(name, (0, 0))
-        manager.usage[name] = (raw + stored.raw_bytes, held + stored.expected_bytes)
-    for index in node.run.script.stateful:
-        call = node.run.calls[index]
-        if noted := call.kernel.mask_bytes():
-            manager.mask_bytes[call.step.output] = manager.mask_bytes.get(call.step.output, 0) + noted
-
-
-def _autocast_is_on(device: str) -> bool:
-    may_be = torch._C._is_any_autocast_enabled() if device == "cpu" else torch.amp.is_autocast_available(device)
-    return may_be and torch.is_autocast_enabled(device)
