@@ -60,7 +60,7 @@ def _kernel_attention(s, x, _):
 
 def _solved(s, x, _):
     z = s.a(x).tanh()
-    return torch.linalg.solve(z.mT @ z + 0.01 * torch.eye(WIDTH), s.b(x).mT).mT
+    return torch.linalg.solve(z.mT @ z + 0.01 * torch.eye(WIDTH, dtype=x.dtype), s.b(x).mT).mT
 
 
 def _hooked(s, x, _):
@@ -106,7 +106,7 @@ HEADS = {  # the module's last call, and the caller's loss
     "regression": (lambda y: y, lambda y, target: F.mse_loss(y, target)),
     "logits": (lambda y: y, lambda y, target: F.cross_entropy(y.mT, target.argmax(2))),
     "softmax": (lambda y: y.softmax(-1), lambda y, target: F.nll_loss(y.clamp(min=1e-8).log().mT, target.argmax(2))),
-    "sigmoid": (torch.sigmoid, lambda y, target: F.binary_cross_entropy(y, (target > 0).float())),
+    "sigmoid": (torch.sigmoid, lambda y, target: F.binary_cross_entropy(y, (target > 0).to(y.dtype))),
     "tanh": (torch.tanh, lambda y, target: (target * y + (1 + 1e-6 - y.square()).log()).mean()),
     "variance": (F.softplus, lambda y, target: F.gaussian_nll_loss(0 * y, target, y, eps=1e-3)),
     "cosine": (lambda y: y, lambda y, target: F.cosine_similarity(y, target, -1).mean()),
@@ -153,31 +153,34 @@ class Case:
         x, target = self.data(torch.randn(self.shape), step >= WARM_STEPS), torch.randn(self.shape)
         padding = torch.arange(self.shape[1]) >= torch.randint(self.shape[1] // 2, self.shape[1], (len(x), 1))
         net.zero_grad()
-        self.loss(net(x, padding), target).backward()
+        dtype = net.first.weight.dtype
+        self.loss(net(x.to(dtype), padding), target.to(dtype)).backward()
         return {name: w.grad.double() for name, w in net.named_parameters() if w.grad is not None and w.dim() > 1}
 
-    def shares(self, **options):
-        """By weight. Empty if plain PyTorch's own gradients aren't finite."""
-        steps = range(WARM_STEPS, WARM_STEPS + JUDGED_STEPS)
-        try:
-            exact = [self.gradients(self.module, step) for step in range(steps.stop)][WARM_STEPS:]
-        except RuntimeError:  # a singular matrix, or NaN in a loss
-            return {}
-        if not all(grad.isfinite().all() for grads in exact for grad in grads.values()):
-            return {}
-        torch.manual_seed(self.seed)
-        net = comet_graph.wrap(copy.deepcopy(self.module), **options)
-        lossy = [self.gradients(net, step) for step in range(steps.stop)][WARM_STEPS:]
-        pairs = {name: [torch.stack([grads[name] for grads in side]) for side in (lossy, exact)] for name in exact[0]}
-        return {
-            name: float((a - b).square().mean(0).sum() / (b.var(0).sum() + 1e-60)) for name, (a, b) in pairs.items()
-        }
+    def judged(self, net):
+        """By weight, the gradients of the steps after the bounds have settled."""
+        found = [self.gradients(net, step) for step in range(WARM_STEPS + JUDGED_STEPS)][WARM_STEPS:]
+        return {name: torch.stack([grads[name] for grads in found]) for name in found[0]}
 
     def faults(self):
-        """The weights over the limit, apart from those that rounding alone takes there."""
-        over = {name: share for name, share in self.shares().items() if not share < MOST_SHARE}
-        rounding = self.shares(policy="lossless") if over else {}
-        return {name: share for name, share in over.items() if rounding[name] < MOST_SHARE / 100}
+        """The weights over the limit, apart from those that rounding alone moves a good way towards it."""
+        try:
+            exact = self.judged(self.module)
+        except RuntimeError:  # a singular matrix, or NaN in a loss
+            return {}
+        if not all(grads.isfinite().all() for grads in exact.values()):
+            return {}
+        variances = {name: float(grads.var(0).sum()) for name, grads in exact.items()}
+
+        def shares(net):
+            errors = {name: (grads - exact[name]).square().mean(0).sum() for name, grads in self.judged(net).items()}
+            return {name: float(error) / (variances[name] + 1e-60) for name, error in errors.items()}
+
+        torch.manual_seed(self.seed)
+        found = shares(comet_graph.wrap(copy.deepcopy(self.module)))
+        over = {name: share for name, share in found.items() if not share < MOST_SHARE}
+        rounding = shares(copy.deepcopy(self.module).double()) if over else {}
+        return {name: share for name, share in over.items() if rounding[name] < MOST_SHARE / 10}
 
 
 if __name__ == "__main__":

@@ -57,10 +57,10 @@ class Program:
             torch._foreach_add_([values[name] for name in self.counters], 1)
         for region, function, inputs, outputs, dead in self.lines:
             if region is not None:
-                result = tape.run(region, *[values[name] for name in inputs])
+                result = tape.run(region, *map(values.__getitem__, inputs))
                 values.update(zip(outputs, result if len(outputs) > 1 else (result,), strict=True))
             else:
-                result = values[outputs[0]] = function(*[values[name] for name in inputs])  # type: ignore[misc]
+                result = values[outputs[0]] = function(*map(values.__getitem__, inputs))  # type: ignore[misc]
             for name in dead:
                 del values[name]
             if region is None and (type(result) is tuple or _may_have_saved_much(result)):

@@ -6,6 +6,7 @@ needs its quietest row. A limit passes back through the kernels that rederive a 
 Before and after: `plan.choices`.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,13 +14,14 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from comet_graph.ir import annotations
+from comet_graph.ir import annotations, generic
 from comet_graph.ir.plan import Plan, is_kernel, kernel_of, present, step_of
 from comet_graph.runtime.kernels.norms import LiveNorm
 from comet_graph.runtime.kernels.smooth import GroupNorm, Norm
 from comet_graph.runtime.spec import DERIVED, Edge
 
 _SCORE_ERROR = 0.35  # that the error in either queries or keys may cause, roughly
+_FURTHEST = 16  # values after a layer
 _NO_LIMIT = Edge("compress")
 
 
@@ -44,9 +46,31 @@ def _asked(node: ir.Node) -> Iterator[tuple[ir.Value, Edge]]:
     elif isinstance(kernel, Norm):
         groups = kernel.groups if isinstance(kernel, GroupNorm) else 1
         yield x, replace(_NO_LIMIT, norm_axes=tuple(kernel.coupled(len(shape))), norm_groups=groups)
+    elif node.op_type == "linear" and _rows_are_rescaled(node):
+        yield x, replace(_NO_LIMIT, norm_axes=(len(shape) - 1,))
     elif "attention" in node.op_type and (scale := abs(step_of(node).attributes["scale"])):
         for factor in (x, others[0]):
             yield factor, replace(_NO_LIMIT, cap_by_size=float(f"{_SCORE_ERROR / scale / math.sqrt(shape[-1]):.3g}"))
+
+
+def _rows_are_rescaled(layer: ir.Node) -> bool:
+    """Whether a quiet row of its input may get a loud gradient: from a magnifier, or from a norm if it has no bias."""
+    magnified, pending = layer.graph.meta["magnified"], [layer.outputs[0]]  # type: ignore[union-attr]
+    has_bias = len(step_of(layer).inputs) > 2
+    for y in itertools.islice(pending, _FURTHEST):
+        if y.is_graph_output() and y.name in magnified:
+            return True
+        for reader in y.consumers():
+            if not is_kernel(reader):
+                if not generic.is_view(reader) and y.name in magnified:
+                    return True
+                pending += reader.outputs[: generic.is_view(reader)]
+            elif isinstance(kernel_of(reader), Norm):
+                if not has_bias:
+                    return True
+            elif kernel_of(reader).cheap and reader.op_type != "add":
+                pending += reader.outputs
+    return False
 
 
 def _passed_back(node: ir.Node, limit: Edge) -> Iterator[tuple[ir.Value, Edge]]:

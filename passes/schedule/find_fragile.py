@@ -4,8 +4,8 @@ A *magnifier* is a logarithm, a division, an inverse, any call that isn't known 
 graph. Before one, the gradient can be huge just where a value is tiny. After one, values can be of any size, and later
 steps can cancel the large ones. Either holds as far as the next layer with weights, or a kernel that knows its pattern.
 
-Before: a lowered graph. After: the graph's `meta["fragile"]` has a reason for each such value, and gates before a
-magnifier read their own result, as PyTorch's do.
+Before: a lowered graph. After: its `meta["fragile"]` has a reason for each such value, `meta["magnified"]` names all
+that lies before a magnifier, and gates there read their own result, as PyTorch's do.
 """
 
 import networkx as nx
@@ -64,6 +64,7 @@ def find_fragile(plan: Plan) -> None:
     results = [y for y in graph.outputs if y.name in plan.differentiated and annotations.sizes(y) != ()]
     before = _reached(flow.reverse(copy=False), [*magnifiers, *results])
     after = _reached(unbounded, [*magnifiers, *(x for x in graph.inputs if x.name in plan.differentiated)])
+    graph.meta["magnified"] = {x.name for x in before if isinstance(x, ir.Value)}
     graph.meta["fragile"] = {}
     for node in filter(is_kernel, graph):
         if node in flow and _passes_error_on(node, plan):

@@ -78,15 +78,17 @@ class Audits:
 class Verdict:
     """A load is a gradient's noise over what it may have, so 1 is the limit."""
 
-    def __init__(self, first: Sketches, second: Sketches, spreads: Mapping[str, float], target: float) -> None:
-        """`spreads` has each gradient's variance between batches, over its square."""
+    def __init__(
+        self, first: Sketches, second: Sketches, spreads: Mapping[str, float], target: float, real: Collection[str]
+    ) -> None:
+        """`spreads` has each gradient's variance between batches over its square. Those `real` aren't always zero."""
         self.shares: dict[str, float] = {}
         self.allowed: dict[str, float] = {}
         self.is_swamped = False
         noise = _noise(first, second)
         energy = {name: (first[name].energy + second[name].energy) / 2 for name in noise}
-        real = [energy[name] / first[name].elements for name in noise if 2 * noise[name] < energy[name] < math.inf]
-        typical = statistics.median(real or [0.0])
+        clear = [energy[name] / first[name].elements for name in noise if 2 * noise[name] < energy[name] < math.inf]
+        typical = statistics.median(clear or [0.0])
         for name, square in energy.items():
             if not square:
                 continue
@@ -94,8 +96,9 @@ class Verdict:
             allowed = _WELL_OVER * target * variance * _allowance(elements)
             if 2 * noise[name] < square:
                 self.shares[name] = noise[name] / variance
-            else:  # such as a bias before a BatchNorm
-                allowed = max(allowed, _ALWAYS_ZERO * typical * elements)
+            else:
+                if name not in real:  # it may be a bias before a BatchNorm
+                    allowed = max(allowed, _ALWAYS_ZERO * typical * elements)
                 self.is_swamped |= not noise[name] <= allowed
             self.allowed[name] = allowed
         self.load = self.load_between(first, second)

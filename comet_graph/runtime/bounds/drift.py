@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from comet_graph.runtime.tiles import has_data
 
 _FEWEST_ELEMENTS = 64  # the size of fewer varies by chance
+_SHORTEST_ROW = 16
 _FAR = 3
 _LARGEST = 1e30
 
@@ -21,16 +23,16 @@ class SizeGauge:
         self.queued: tuple[Tensor, Any] | None = None
 
     def read(self, inputs: Sequence[Any]) -> list[float]:
-        """The RMS of each input that has floats, in this run or an earlier one. Empty if none is known yet."""
+        """Two sizes for each input that has floats, in this run or an earlier one. Empty if none is known yet."""
         chosen = [x.detach() for x in inputs if _is_watched(x)]
         if not chosen:
             return []
         if chosen[0].is_cpu:
-            return [float(_rms(x)) for x in chosen if x.is_cpu]
+            return [size for x in chosen if x.is_cpu for size in _sizes(x).tolist()]
         if self.queued is not None and not self.queued[1].query():
             return []
         found, device = [] if self.queued is None else self.queued[0].tolist(), chosen[0].device
-        sizes = torch.stack([_rms(x).float() for x in chosen if x.device == device]).to("cpu", non_blocking=True)
+        sizes = torch.cat([_sizes(x) for x in chosen if x.device == device]).to("cpu", non_blocking=True)
         self.queued = sizes, torch.accelerator.current_stream(device).record_event()
         return found
 
@@ -52,6 +54,11 @@ def _is_watched(x: Any) -> bool:
     return is_plain and x.numel() >= _FEWEST_ELEMENTS and has_data(x)
 
 
-def _rms(x: Tensor) -> Tensor:
+def _sizes(x: Tensor) -> Tensor:
+    """The RMS, and the root of that of the quietest token or sample, which varies more by chance."""
+    first = x.dim() - 1 if x.dim() < 4 and x.shape[-1] >= _SHORTEST_ROW else 1 % x.dim()
     wide = torch.float32 if x.dtype is torch.float16 else None  # whose range the norm would leave
-    return torch.linalg.vector_norm(x, dtype=wide) / math.sqrt(x.numel())
+    rows = torch.linalg.vector_norm(x, dim=list(range(first, x.dim())), dtype=wide).float()
+    length = math.prod(x.shape[first:])
+    quietest = F.threshold(rows, 0.0, math.inf).amin().div_(math.sqrt(length)).sqrt_().mul_(length >= _SHORTEST_ROW)
+    return torch.stack([torch.linalg.vector_norm(rows) / math.sqrt(x.numel()), quietest.nan_to_num_(0.0, 0.0)])

@@ -10,6 +10,7 @@ from comet_graph.runtime.bounds.manager import Manager
 
 _MOST_ATTEMPTS = 6
 _FAR_OVER = 3  # a smaller load is a prediction that was a little off, which needs no word
+_CLEAR = 0.1  # a share that a gradient with no signal doesn't show by chance
 _FAR_UNDER = 0.1  # twice the bounds would still pass
 
 
@@ -31,9 +32,9 @@ def enforce(
             known = manager.noise.spreads
             usual = statistics.median(known.values() or [1.0])
             spreads = {name: known.get(name, usual) if name in weights else 1.0 for name in first}
-            verdict = Verdict(first, second, spreads, manager.policy.noise_share)
+            verdict = Verdict(first, second, spreads, manager.policy.noise_share, audits.measured)
             if verdict.load <= 1:
-                audits.measured |= {name: share for name, share in verdict.shares.items() if name in known}
+                audits.measured |= {name: share for name, share in verdict.shares.items() if share < _CLEAR}
                 if verdict.load < _FAR_UNDER and not attempt and not audits.limits.keys().isdisjoint(edges):
                     audits.sizes.clear()  # the data that called for these limits is news again
                     audits.limits |= {name: 2 * audits.limits[name] for name in edges if name in audits.limits}

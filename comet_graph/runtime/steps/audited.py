@@ -53,13 +53,13 @@ class AuditedGraph:
             current.begin()
             current.begin_graph()
             is_due = current.is_audited and manager.is_audit_due(self.key, self.gauge.read(inputs))
-            tape.is_watching = manager.noise.is_near(manager.steps)
+            is_meta = any(isinstance(x, Tensor) and x.is_meta for x in inputs)  # where nothing is ever probed
+            tape.is_watching = manager.noise.is_near(manager.steps) and not is_meta
             if is_due and _has_say(tape) and _may_wait(arguments):
                 return _Audit(self, compute, tape, arguments).forward(tape, arguments)
             is_lossless = current.is_audited and self.key in manager.audits.unrepeatable
-            # Nothing is probed on the meta device, and a budget spills by what each step's data comes to.
-            is_steady = manager.is_steady() or any(isinstance(x, Tensor) and x.is_meta for x in inputs)
-            if is_steady and tape.budget is None and not is_lossless:
+            # A budget spills by what each step's data comes to.
+            if (is_meta or manager.is_steady()) and tape.budget is None and not is_lossless:
                 tape.listed = self.listings.for_run(current, inputs)
         return _complete(compute, tape, arguments, is_lossless)
 
@@ -166,8 +166,8 @@ class _Audit:
         leaves, found = self.arguments.leaves(), {}
 
         def note(name: str, leaf: Tensor) -> None:
-            assert leaf.grad is not None
-            found[name], leaf.grad = (sketch(leaf.grad), leaf.numel()), None
+            if leaf.grad is not None:
+                found[name], leaf.grad = (sketch(leaf.grad), leaf.numel()), None
 
         for position, leaf in leaves.items():
             if leaf.requires_grad:

@@ -38,12 +38,15 @@ _SWITCHES = (
 
 def form_of(tensors: Sequence[Any]) -> list[Any]:
     """All that the launches on these can depend on."""
-    return [
-        (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.storage_offset(), x.is_neg(), type(x))
-        if isinstance(x, Tensor) and x.layout is torch.strided
-        else x is None
-        for x in tensors
-    ]
+    found: list[Any] = []
+    for x in tensors:
+        if isinstance(x, Tensor) and x.layout is torch.strided:
+            found.append(
+                (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.storage_offset(), x.is_neg(), type(x))
+            )
+        else:
+            found.append(x is None)
+    return found
 
 
 class Listings:
@@ -87,7 +90,7 @@ class Listing:
         self.is_complete = self.is_sound = self.is_refused = False
 
     def check(self) -> bool:
-        self.is_sound = all(region.forward.is_sound() for region in self.regions)
+        self.is_sound = all([each.forward.is_sound() for each in self.regions if each.forward.tables])
         return self.is_sound
 
     def __str__(self) -> str:
@@ -158,28 +161,32 @@ def _kept(name: str, parts: Sequence[Part], values: Sequence[Tensor]) -> Kept:
     return kept
 
 
-def write_forward(
-    listed: ListedPass, run: Run, storage: Storage, tensors: Sequence[Tensor], form: Any
-) -> "tuple[Run | ListedRun, tuple[Tensor, ...]]":
-    """Runs the region, and adds it to the listing if it can be listed."""
-    launches = Launches(listed.seed)
-    tensors = [x.detach() for x in tensors]  # so that no two are one object by chance
-    for position, x in enumerate(tensors):
-        launches.bind(x, f"x{position}")
-    recorder = Recorder(launches)
-    with recorder.recording():
-        outputs = run.forward(storage, tensors)
-    try:
-        region = ListedRegion(form, run, launches, listed.data, outputs) if recorder.is_complete else None
-    except (pickle.PicklingError, TypeError, AttributeError):
-        region = None
-    if region is None:
-        listed.listing.is_refused = True
-        return run, outputs
-    listed.listing.regions.append(region)
-    found = ListedRun(region, listed)
-    found.take_data()
-    return found, outputs
+class Unlisted:
+    """A run that is written down as it goes. Its `result` is what backward will use."""
+
+    def __init__(self, run: Run, owner: ListedPass, tensors: Sequence[Tensor], autocast: torch.dtype | None) -> None:
+        self.run, self.owner, self.form = run, owner, (form_of(tensors), autocast, torch.is_grad_enabled())
+        self.result: Run | ListedRun = run
+
+    def forward(self, storage: Storage, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        launches, owner = Launches(self.owner.seed), self.owner
+        tensors = [x.detach() for x in tensors]  # so that no two are one object by chance
+        for position, x in enumerate(tensors):
+            launches.bind(x, f"x{position}")
+        recorder = Recorder(launches)
+        with recorder.recording():
+            outputs = self.run.forward(storage, tensors)
+        try:
+            region = ListedRegion(self.form, self.run, launches, owner.data, outputs) if recorder.is_complete else None
+        except (pickle.PicklingError, TypeError, AttributeError):
+            region = None
+        if region is None:
+            owner.listing.is_refused = True
+        else:
+            owner.listing.regions.append(region)
+            self.result = listed = ListedRun(region, owner)
+            listed.take_data()
+        return outputs
 
 
 class ListedRun:

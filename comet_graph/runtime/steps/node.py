@@ -2,19 +2,18 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from comet_graph.errors import CometError
-from comet_graph.runtime.bounds.manager import Pass
 from comet_graph.runtime.bounds.probe import Probe
 from comet_graph.runtime.kernels.base import channels_last
 from comet_graph.runtime.steps.backward import Backward, traced_gradients
 from comet_graph.runtime.steps.forward import Run
-from comet_graph.runtime.steps.listing import Gradients, ListedRun
+from comet_graph.runtime.steps.listing import Gradients, ListedRun, Unlisted
 from comet_graph.runtime.tiles import has_data
 
 # For the arguments whose gradients other code sees: their positions and, where those are binding, their strides.
@@ -25,14 +24,15 @@ _AS_IT_IS = contextlib.nullcontext()
 
 class RegionNode(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, start: Callable[..., Any], current: Pass, layouts: Layouts, *tensors: Tensor) -> Any:
-        """`start` runs the region on the tensors, and returns the run and its outputs."""
-        ctx.run, outputs = start(tensors)
+    def forward(ctx: Any, tape: Any, run: Run | ListedRun | Unlisted, layouts: Layouts, *tensors: Tensor) -> Any:
+        outputs, current = run.forward(tape, tensors), tape.current
+        ctx.run = run.result if isinstance(run, Unlisted) else run
         ctx.current, ctx.layouts, ctx.is_metered, script = current, layouts, False, ctx.run.script
         # Under `exact` every argument is saved, for double backward. Else autograd notices a weight that changes.
         ctx.save_for_backward(*(tensors if current.exact else map(tensors.__getitem__, script.read_positions)))
         # Autograd forbids changing a function's output in place if that is a view.
-        outputs = tuple([y.detach() if y._is_view() else y for y in outputs])
+        if any(map(Tensor._is_view, outputs)):
+            outputs = tuple(y.detach() if y._is_view() else y for y in outputs)
         ctx.set_materialize_grads(False)
         if script.constant_outputs:
             ctx.mark_non_differentiable(*[outputs[position] for position in script.constant_outputs])
@@ -68,7 +68,7 @@ def _gradients(ctx: Any, grads: Gradients, first: Tensor, is_last: bool) -> Grad
                 "Run that forward pass inside `with comet_graph.exact(net):`."
             )
         return _by_position(run, traced_gradients(run, ctx.saved_tensors, _by_name(run, grads)), ctx.layouts)
-    has_values = has_data(first)
+    has_values = not first.is_meta if type(first) is Tensor else has_data(first)
     # Unpacking a weight makes autograd check that it hasn't changed.
     if current.exact:
         for position in run.script.read_positions:

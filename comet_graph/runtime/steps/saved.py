@@ -28,7 +28,7 @@ from comet_graph.runtime.tiles import address, has_data, tensor_bytes
 
 UNCAPTURED = "(uncaptured)"  # stands for the submodule in the names of what a module saves outside its graphs
 LEAST_BYTES = 16 * 2**10  # a smaller value isn't worth the calls
-_SEEN = "comet_graph"  # in a node's metadata
+SEEN = "comet_graph"  # in a node's metadata
 _RECENT = 8  # values that are looked at after every call; older ones, only at each collection of this many
 _SMOOTH_CAP = 0.5  # the largest error in an activation's input
 _UNFELT = (Tolerance.UNREAD, Tolerance.RECTIFIED)  # no gradient changes, so these need no audit
@@ -66,10 +66,6 @@ class SavedValues:
                 self.collections += 1
                 keys = list(self.waiting)
                 self._encode_released(keys[-_RECENT:] if self.collections % _RECENT else keys)
-
-    def skip(self, node: Any) -> None:
-        """For a region, which stores its own values. What lies behind it has been collected."""
-        node.metadata[_SEEN] = None
 
     def end_graph(self, results: Iterable[Any]) -> None:
         """A value that is still in use stays exact, since the graph's audit wouldn't see a later code."""
@@ -115,9 +111,9 @@ class SavedValues:
         pending: list[Any] = [y.grad_fn for y in results if isinstance(y, Tensor)]
         while pending:
             node = pending.pop()
-            if node is None or type(node) is _Leaf or _SEEN in node.metadata or node._sequence_nr() < self.first_node:
+            if node is None or type(node) is _Leaf or SEEN in node.metadata or node._sequence_nr() < self.first_node:
                 continue
-            node.metadata[_SEEN] = None
+            node.metadata[SEEN] = None
             found.append(node)
             pending += [parent for parent, _ in node.next_functions]
         return sorted(found, key=lambda node: node._sequence_nr())

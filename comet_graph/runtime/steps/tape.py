@@ -1,6 +1,5 @@
 """One forward pass of a network: runs its regions as autograd nodes and decides how each value is stored."""
 
-import functools
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -14,9 +13,9 @@ from comet_graph.errors import CometError
 from comet_graph.runtime.kernels.norms import LiveNorm
 from comet_graph.runtime.spec import Budget, Edge, Region
 from comet_graph.runtime.steps.forward import Run
-from comet_graph.runtime.steps.listing import ListedPass, ListedRun, form_of, write_forward
+from comet_graph.runtime.steps.listing import ListedPass, ListedRun, Unlisted
 from comet_graph.runtime.steps.node import RegionNode, autocast_is_on, meter
-from comet_graph.runtime.steps.saved import SavedValues, Slot
+from comet_graph.runtime.steps.saved import SEEN, SavedValues, Slot
 from comet_graph.runtime.steps.schedule import schedule_for
 from comet_graph.runtime.storage.sources import Coded, Kept, Normalised, Source, Stored
 from comet_graph.runtime.storage.spill import SpillStore
@@ -67,7 +66,6 @@ class Tape:
         self.resident: deque[Stored] = deque()  # under a budget: what could be spilled, oldest first
         self.resident_bytes = 0
         self.unspillable_bytes = 0
-        self.newest: Run | ListedRun | None = None
         self.last_run: Run | ListedRun | None = None  # of those that have a backward
         self.is_watching = False  # for the end of a training step
         self.spill_store = SpillStore()
@@ -99,60 +97,47 @@ class Tape:
 
     def run(self, region: Region, *tensors: Tensor) -> Any:
         """The region's output, or a tuple if it has several."""
-        device = "cpu"
+        device, needs, has_gradients = tensors[0].device, [], torch.is_grad_enabled()
         for x in tensors:
-            if not x.is_cpu:  # values made from shapes start on the CPU
-                tensors, device = _on_one_device(region, tensors, x.device), x.device.type
-                break
-        if not autocast_is_on(device):
-            return self._run(region, tensors, None)
-        dtype = torch.get_autocast_dtype(device)
-        with torch.autocast(device, enabled=False):
-            return self._run(region, tensors, dtype)
+            if x.device != device:  # values made from shapes start on the CPU
+                return self.run(region, *_on_one_device(region, tensors, device if x.is_cpu else x.device))
+            needs.append(has_gradients and x.requires_grad)
+        if not autocast_is_on(device.type):
+            return self._run(region, tensors, needs, None)
+        dtype = torch.get_autocast_dtype(device.type)
+        with torch.autocast(device.type, enabled=False):
+            return self._run(region, tensors, needs, dtype)
 
-    def _run(self, region: Region, tensors: Sequence[Tensor], autocast: torch.dtype | None) -> Any:
-        needs = [x.requires_grad for x in tensors] if torch.is_grad_enabled() else [False] * len(tensors)
-        start = self._start(region, tensors, needs, autocast)
+    def _run(self, region: Region, tensors: Sequence[Tensor], needs: list[bool], autocast: torch.dtype | None) -> Any:
+        listed = self.listed
+        run: Run | ListedRun | Unlisted | None = (
+            None if listed is None or listed.is_new else listed.next_run(tensors, autocast)
+        )
+        if run is None:
+            run = Run(schedule_for(region, self.edges, needs, self.training), tensors, autocast)
+            if listed is not None and listed.is_new and not listed.listing.is_refused:
+                run = Unlisted(run, listed, tensors, autocast)
+            else:
+                self.listed = None
         if True not in needs:
-            outputs = start([x.detach() for x in tensors])[1]
+            outputs = run.forward(self, list(map(Tensor.detach, tensors)))
             return outputs if len(outputs) > 1 else outputs[0]
-        self.saved.collect(region.inputs[0], tensors)
+        layouts, seen = [], []
+        for position, (name, x) in enumerate(zip(region.arguments, tensors, strict=True)):
+            if needs[position] and name not in self.private:
+                layouts.append((position, x.stride() if x.is_contiguous() or type(x) is Parameter else None))
+                seen += [x] * (x.grad_fn is not None)
+        if seen or self.saved.waiting:
+            self.saved.collect(region.inputs[0], seen)
         if self.is_watching:
             self.manager.see_weights(tensors[len(region.inputs) :])
         if self.budget is not None:
             self._make_room(region, self.budget)
         if self.current.exact:
             self.pinned.update(map(address, tensors))
-        layouts = [
-            (position, x.stride() if x.is_contiguous() or type(x) is Parameter else None)
-            for position, (name, x) in enumerate(zip(region.arguments, tensors, strict=True))
-            if x.requires_grad and name not in self.private
-        ]
-        outputs = RegionNode.apply(start, self.current, layouts, *tensors)
-        self._settle(tensors, outputs)
+        outputs = RegionNode.apply(self, run, layouts, *tensors)
+        self._settle(run.result if isinstance(run, Unlisted) else run, tensors, outputs)
         return outputs if len(outputs) > 1 else outputs[0]
-
-    def _start(
-        self, region: Region, tensors: Sequence[Tensor], needs: Sequence[bool], autocast: torch.dtype | None
-    ) -> Callable[[Sequence[Tensor]], tuple[Run | ListedRun, tuple[Tensor, ...]]]:
-        listed = self.listed
-        if listed is not None and not listed.is_new:
-            if (found := listed.next_run(tensors, autocast)) is not None:
-                return functools.partial(self._forward, found)
-            listed = self.listed = None
-        run = Run(schedule_for(region, self.edges, needs, self.training), tensors, autocast)
-        if listed is None or listed.listing.is_refused:
-            return functools.partial(self._forward, run)
-        return functools.partial(self._listing_forward, run, (form_of(tensors), autocast, torch.is_grad_enabled()))
-
-    def _forward(self, run: Run | ListedRun, tensors: Sequence[Tensor]) -> tuple[Run | ListedRun, tuple[Tensor, ...]]:
-        self.newest = run
-        return run, run.forward(self, tensors)
-
-    def _listing_forward(self, run: Run, form: Any, tensors: Sequence[Tensor]) -> Any:
-        assert self.listed is not None
-        self.newest, outputs = write_forward(self.listed, run, self, tensors, form)
-        return self.newest, outputs
 
     def open(self, name: str, norm: LiveNorm | None, exact: bool) -> Stored:
         """Somewhere to write a value. One whose planned derivation isn't on offer is compressed instead."""
@@ -175,16 +160,14 @@ class Tape:
         if inspector is not None:
             inspector(stored, part, exact)
 
-    def _settle(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        run = self.newest
-        assert run is not None
+    def _settle(self, run: Run | ListedRun, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         self.private.update(run.region.private)
         self.borrowed += run.borrowed
         if self.current.exact:
             return
         for y in outputs:
             if (node := y.grad_fn) is not None:
-                self.saved.skip(node)
+                node.metadata[SEEN] = None  # a region stores its own values
                 if self.held is not None:
                     self.held.nodes.append(weakref.ref(node))
                 if y.is_cpu:  # elsewhere sizes arrive late, and backward collects them

@@ -1,5 +1,6 @@
 """A region's run without its data, from which the run can be made again around another pass's data."""
 
+import dataclasses
 import io
 import pickle
 import types
@@ -32,12 +33,18 @@ class Template:
         self.data: list[Any] = []  # the run's own, which the caller takes away
         self.shared: list[Any] = []
         places: dict[int, int] = {}
+        attributes: set[int] = set()
 
         def place_of(value: Any) -> int | None:
             if isinstance(value, np.ndarray) or (isinstance(value, types.FunctionType) and value.__closure__):
                 raise pickle.PicklingError(f"{value!r} may hold data")
             is_data = isinstance(value, _DATA)
-            if not (is_data or isinstance(value, _SHARED) or (isinstance(value, Kernel) and not value.keeps_state)):
+            is_shared = isinstance(value, _SHARED) or id(value) in attributes
+            if isinstance(value, Kernel):
+                is_shared = not value.keeps_state
+                fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+                attributes.update(id(getattr(value, field.name)) for field in fields)
+            if not (is_data or is_shared):
                 return None
             if id(value) not in places:
                 places[id(value)] = len(self.data) if is_data else ~len(self.shared)

@@ -19,6 +19,7 @@ _ABOVE_SOME, _ABOVE_ANY = 3, 10
 _LEEWAY = 2**0.5  # each unit moves this far towards the median, since equal steps take the fewest bits
 _MEAN_TO_RMS = 1.25  # for a normal distribution
 _MOST_OVER_GEOMETRIC = 8  # a normal distribution's RMS is 1.9 times the geometric mean of its magnitudes
+_MOST_OVER_MEDIAN = 4  # a channel that was loud may be as quiet as the others in the next batch
 _ENOUGH_VALUES = 8
 _CLEARLY_WIDER = 3
 
@@ -36,7 +37,8 @@ class Scales:
 
     def on(self, device: torch.device) -> Tensor:
         if device not in self._ready:
-            self._ready[device] = torch.tensor(self.units, device=device)
+            most = _MOST_OVER_MEDIAN * np.median(self.units)
+            self._ready[device] = torch.tensor(self.units.clip(max=most), device=device)
         return self._ready[device]
 
     def state(self) -> list[Any]:

@@ -1,0 +1,123 @@
+"""A step that runs from its lists of launches is the step that would have been worked out, bit for bit."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from random_modules import Case
+from region_cases import force_tiles, gradients, resnet, squeeze_excite, vgg
+from torch import nn
+from torch.testing import assert_close
+
+import comet_graph
+from comet_graph.runtime.network import manager_of
+from comet_graph.runtime.steps.listing import ListedRun, Listings
+
+pytestmark = pytest.mark.filterwarnings("ignore::comet_graph.CometWarning")
+
+
+@pytest.fixture
+def same(monkeypatch):
+    """Runs a story with lists and without, and returns how many regions ran from their lists."""
+
+    def check(story):
+        forward, counted = ListedRun.forward, []
+        with monkeypatch.context() as patch:
+            patch.setattr(ListedRun, "forward", lambda *given: counted.append(1) or forward(*given))
+            torch.manual_seed(0)
+            listed = story()
+            patch.setattr(Listings, "for_run", lambda *given: None)
+            torch.manual_seed(0)
+            assert_close(listed, story(), rtol=0, atol=0, equal_nan=True)
+        return len(counted)
+
+    return check
+
+
+def steady(net):
+    manager_of(net).noise.stop()
+    return net
+
+
+@pytest.mark.parametrize("tiles", [1, 12])
+@pytest.mark.parametrize("make", [resnet, vgg, squeeze_excite])
+def test_files(tmp_path, monkeypatch, same, make, tiles):
+    def story():
+        net = steady(twin.rewrite(tmp_path))
+        with torch.autocast("cpu", torch.bfloat16, enabled=make is resnet and tiles == 1):
+            found = [copy.deepcopy(gradients(net, twin.batch(seed, 3))) for seed in range(4)]
+        return found, net.state_dict(), comet_graph.report(net).held_bytes
+
+    force_tiles(monkeypatch, tiles)
+    twin = make()
+    assert same(story)
+
+
+@pytest.mark.parametrize("seed", range(20, 26))
+def test_random_modules(same, seed):
+    def story():
+        net = steady(comet_graph.wrap(copy.deepcopy(case.module)))
+        return [case.gradients(net, step) for step in range(4)]
+
+    case = Case(seed)
+    same(story)
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.left, self.right = (nn.Linear(16, 16) for _ in range(3))
+
+    def forward(self, x, other):
+        hidden = F.dropout(F.gelu(self.body(x) * other), 0.2)
+        attended = F.scaled_dot_product_attention(hidden, hidden, hidden, dropout_p=0.0)
+        return self.left(attended), self.right(attended)
+
+
+def test_whatever_the_caller_does_next(same):
+    """Other outputs, other layouts, a second backward, one tensor twice, frozen weights, and probes in between."""
+
+    def story():
+        net, draw, found = comet_graph.wrap(copy.deepcopy(module)), random.Random(0), []
+        for step in range(40):
+            x = torch.randn(4, 8, 16)
+            net.left.weight.requires_grad_(not 25 < step < 30)
+            outputs = draw.sample(net(x, x if step < 12 else torch.randn_like(x)), draw.randint(1, 2))
+            loss = sum(draw.choice([y.sum(), y.mT.square().mean()]) for y in outputs)
+            net.zero_grad()
+            for _ in range(draw.randint(0, 1)):
+                loss.backward(retain_graph=True)
+            loss.backward()
+            found.append([weight.grad for weight in net.parameters()])
+        return found
+
+    module = TwoHeads()
+    assert same(story) > 10
+
+
+def test_attention_draws_its_dropout_again(monkeypatch, same):
+    def story():
+        net = steady(comet_graph.wrap(copy.deepcopy(module)))
+        for _ in range(4):
+            net(torch.randn(2, 8, 16)).square().mean().backward()
+        return [weight.grad for weight in net.parameters()], torch.rand(1)
+
+    module = nn.TransformerEncoderLayer(16, 2, 16, 0.3, batch_first=True)
+    same(story)
+
+
+def test_a_step_prints_as_python():
+    module = nn.Sequential(nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 4))
+    module.add_module("odd\nname'", nn.Tanh())
+    net = steady(comet_graph.wrap(module))
+    for _ in range(2):
+        assert not comet_graph.launches(net)
+        net(torch.randn(64, 16)).sum().backward()
+    text = comet_graph.launches(net)
+    compile(text, "step", "exec")
+    assert (
+        all(word in text for word in ("def forward", "def backward", "addmm(", "activation_gradient("))
+        and "if " not in text
+    )
