@@ -40,7 +40,7 @@ def report(net: nn.Module) -> Report:
 
 
 def launches(net: nn.Module) -> str:
-    """The last step's lists of launches, as Python. Empty until the bounds have settled and shapes have come twice."""
+    """The last step's lists of launches, as Python. Empty until the bounds have settled."""
     return "\n".join(str(listing) for part in parts_in(net).values() for listing in part.manager.listings.values())
 
 

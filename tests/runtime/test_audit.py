@@ -56,9 +56,10 @@ def test_every_weight_of_a_random_module_keeps_its_share(seed):
 def test_the_first_gradient_is_one_that_passed():
     """A few rows are quiet, and a constant makes them loud again behind a layer. No rule knows of that."""
     scale = torch.where(torch.arange(128)[:, None] > 120, 1e-3, 1.0)
+    inverse = 1 / scale
 
     def function(s, x):
-        return s.c(F.gelu(F.linear(F.linear(x, s.a.weight).relu(), s.b.weight) / scale))
+        return s.c(F.gelu(F.linear(F.linear(x, s.a.weight).relu(), s.b.weight) * inverse))
 
     with pytest.warns(comet_graph.CometWarning, match="done again") as caught:
         net, plain = first_step(function, torch.randn(128, 32) * scale)

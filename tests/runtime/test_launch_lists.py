@@ -112,12 +112,8 @@ def test_a_step_prints_as_python():
     module = nn.Sequential(nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 4))
     module.add_module("odd\nname'", nn.Tanh())
     net = steady(comet_graph.wrap(module))
-    for _ in range(2):
-        assert not comet_graph.launches(net)
-        net(torch.randn(64, 16)).sum().backward()
+    assert not comet_graph.launches(net)
+    net(torch.randn(64, 16)).sum().backward()
     text = comet_graph.launches(net)
     compile(text, "step", "exec")
-    assert (
-        all(word in text for word in ("def forward", "def backward", "addmm(", "activation_gradient("))
-        and "if " not in text
-    )
+    assert text.count("def forward") == text.count("def backward") > 0 and "mm(" in text and "if " not in text

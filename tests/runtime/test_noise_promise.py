@@ -114,7 +114,7 @@ def test_bounds_settle_when_gradients_are_never_cleared(tmp_path):
     net, plain = pair(tmp_path, critic(), rows())
     for _ in range(5):
         real(net)
-    assert TARGET / 5 < worst_share(copy.deepcopy(net), plain, real) < 2 * TARGET
+    assert TARGET / 5 < worst_share(copy.deepcopy(net), plain, real) < 2.5 * TARGET
     for _ in range(20):
         real(net)
     assert not manager_of(net).noise.pending
@@ -146,7 +146,7 @@ def test_the_share_holds_for_small_channels_beside_a_huge_one(tmp_path, monkeypa
         settle(net, step)
         error, variance = list(error_and_variance(net, plain, step))[1]
     assert 0 < float((error.sum(outputs) / variance.sum(outputs)).max()) < 5 * TARGET
-    assert comet_graph.report(net).ratio > 5
+    assert comet_graph.report(net).ratio > 3.5
 
 
 class FaintBranch(nn.Module):

@@ -56,4 +56,5 @@ def emphasis(errors: np.ndarray, signals: np.ndarray) -> float:
     if not (live.any() and 0 < errors.sum() < math.inf and signals.sum() < math.inf):
         return 1.0
     relative = (errors[live] / errors.sum()) / (signals[live] / signals.sum())
-    return float(np.clip(np.quantile(relative, 0.95, method="higher") / _CHANNEL_ALLOWANCE, 1, _MOST_EMPHASIS))
+    most = _MOST_EMPHASIS * max(signals[live].mean() / np.median(signals[live]), 1)  # a huge channel hides the others
+    return float(np.clip(np.quantile(relative, 0.95, method="higher") / _CHANNEL_ALLOWANCE, 1, most))

@@ -50,7 +50,7 @@ def form_of(tensors: Sequence[Any]) -> list[Any]:
 
 
 class Listings:
-    """Those of one graph. Shapes are listed when they come a second time, since many never do."""
+    """Those of one graph. After the first, shapes are listed when they come a second time, since many never do."""
 
     def __init__(self) -> None:
         self.by_form: dict[Any, Listing] = {}
@@ -69,8 +69,9 @@ class Listings:
         if listing is not None and listing.is_refused:
             self.refused.add(form)
             del self.by_form[form]
-        if form in self.refused or form not in self.seen:
-            _remember(self.seen, form, None, _MOST_SEEN)
+        is_rare = bool(self.seen) and form not in self.seen
+        _remember(self.seen, form, None, _MOST_SEEN)
+        if is_rare or form in self.refused:
             return None
         _remember(self.by_form, form, listing := Listing(current.manager.bounds), _MOST_LISTINGS)
         current.manager.listings[id(self)] = listing

@@ -23,7 +23,7 @@ _OWN_CALLS = {
     torch: "get_rng_state set_rng_state",
     torch.cuda: "get_rng_state set_rng_state",
 }
-_READS_MEMORY = (Tensor.data_ptr, Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__)
+_READS_MEMORY = set(map(id, (Tensor.data_ptr, Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__)))
 _FOLLOWS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _LOCK = threading.RLock()
 
@@ -97,6 +97,6 @@ class _MemoryReads(TorchFunctionMode):
         self.recorder = recorder
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.recorder.thread is not None and any(function is each for each in _READS_MEMORY):
+        if self.recorder.thread is not None and id(function) in _READS_MEMORY:
             self.recorder.follows_data = True
         return function(*args, **(kwargs or {}))
