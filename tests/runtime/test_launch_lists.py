@@ -62,7 +62,7 @@ def test_random_modules(same, seed):
         return [case.gradients(net, step) for step in range(4)]
 
     case = Case(seed)
-    same(story)
+    assert same(story)
 
 
 class TwoHeads(nn.Module):

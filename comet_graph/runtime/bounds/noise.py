@@ -43,7 +43,8 @@ class NoiseEstimate:
 
     def start_over(self, keeps_step: bool = True) -> None:
         """New edges, or new data, get as many probes as the first did. New data has no step to be compared with."""
-        self.pending, self.round = _FIRST_ROUND, self.round[-1:] if keeps_step else []
+        if not self.is_stopped:
+            self.pending, self.round = _FIRST_ROUND, self.round[-1:] if keeps_step else []
 
     def stop(self) -> None:
         self.pending, self.next_step, self.open = 0, _NEVER, None

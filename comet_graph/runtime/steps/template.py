@@ -30,35 +30,47 @@ _SHARED = (Script, Schedule, Tiling, Region, Step, StepGeometry, Chain, Edge, Bo
 class Template:
     def __init__(self, run: Run) -> None:
         """Raises PicklingError if a kernel remembers something that may be data, but isn't known to be."""
-        self.data: list[Any] = []  # the run's own, which the caller takes away
-        self.shared: list[Any] = []
-        places: dict[int, int] = {}
-        attributes: set[int] = set()
-
-        def place_of(value: Any) -> int | None:
-            if isinstance(value, np.ndarray) or (isinstance(value, types.FunctionType) and value.__closure__):
-                raise pickle.PicklingError(f"{value!r} may hold data")
-            is_data = isinstance(value, _DATA)
-            is_shared = isinstance(value, _SHARED) or id(value) in attributes
-            if isinstance(value, Kernel):
-                is_shared = not value.keeps_state
-                fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-                attributes.update(id(getattr(value, field.name)) for field in fields)
-            if not (is_data or is_shared):
-                return None
-            if id(value) not in places:
-                places[id(value)] = len(self.data) if is_data else ~len(self.shared)
-                (self.data if is_data else self.shared).append(value)
-            return places[id(value)]
-
         file = io.BytesIO()
-        type("Writer", (pickle.Pickler,), {"persistent_id": staticmethod(place_of)})(file).dump(run)
-        self.form = file.getvalue()
+        writer = _Writer(file)
+        writer.dump(run)
+        self.form, self.shared = file.getvalue(), writer.shared
+        self.data = writer.data  # the run's own, which the caller takes away
 
     def around(self, data: Sequence[Any]) -> Run:
-        def value_at(place: int) -> Any:
-            return data[place] if place >= 0 else self.shared[~place]
-
-        reader = type("Reader", (pickle.Unpickler,), {"persistent_load": staticmethod(value_at)})
-        run: Run = reader(io.BytesIO(self.form)).load()
+        run: Run = _Reader(self.form, data, self.shared).load()
         return run
+
+
+class _Writer(pickle.Pickler):
+    """Leaves out the data, whose places count up from 0, and what all runs share, whose places count down."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.data: list[Any] = []
+        self.shared: list[Any] = []
+        self.places: dict[int, int] = {}
+        self.attributes: set[int] = set()  # of kernels
+
+    def persistent_id(self, value: Any) -> int | None:
+        if isinstance(value, np.ndarray) or (isinstance(value, types.FunctionType) and value.__closure__):
+            raise pickle.PicklingError(f"{value!r} may hold data")
+        is_data, is_shared = isinstance(value, _DATA), isinstance(value, _SHARED) or id(value) in self.attributes
+        if isinstance(value, Kernel):
+            is_shared = not value.keeps_state
+            fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+            self.attributes.update(id(getattr(value, field.name)) for field in fields)
+        if not (is_data or is_shared):
+            return None
+        if id(value) not in self.places:
+            self.places[id(value)] = len(self.data) if is_data else ~len(self.shared)
+            (self.data if is_data else self.shared).append(value)
+        return self.places[id(value)]
+
+
+class _Reader(pickle.Unpickler):
+    def __init__(self, form: bytes, data: Sequence[Any], shared: Sequence[Any]) -> None:
+        super().__init__(io.BytesIO(form))
+        self.data, self.shared = data, shared
+
+    def persistent_load(self, place: int) -> Any:
+        return self.data[place] if place >= 0 else self.shared[~place]
