@@ -29,6 +29,7 @@ class Part(nn.Module):
         self.a, self.b, self.c = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
         self.conv, self.norm = nn.Conv2d(WIDTH, WIDTH, 3, padding=1, bias=False), nn.LayerNorm(WIDTH)
         self.batch_norm, self.group_norm = nn.BatchNorm2d(WIDTH), nn.GroupNorm(4, WIDTH)
+        self.frozen_norm = nn.BatchNorm2d(WIDTH).eval()
         self.instance_norm = nn.InstanceNorm2d(WIDTH, affine=True, track_running_stats=True)
 
     def forward(self, x, padding):
@@ -83,6 +84,7 @@ PARTS = {
     "norm without a bias before it": lambda s, x, _: s.b(s.norm(F.linear(x, s.a.weight))),
     "dropout": lambda s, x, _: s.b(F.dropout(s.a(x).tanh(), 0.2)),
     "batch norm": _as_image(lambda s, x: s.batch_norm(s.conv(x)).relu()),
+    "frozen norm": _as_image(lambda s, x: s.conv(s.frozen_norm(x).relu())),
     "group norm": _as_image(lambda s, x: F.silu(s.group_norm(s.conv(x)))),
     "instance norm": _as_image(lambda s, x: s.conv(s.instance_norm(s.conv(x)).relu())),
     "log of a softmax": lambda s, x, _: s.b(((s.a(x) * s.sharpness).softmax(-1) + 1e-12).log()),

@@ -22,7 +22,6 @@ from comet_graph.codec.seeds import mix, spaced
 from comet_graph.codec.typical import typical_step
 from comet_graph.codec.vectors import Moments, NormSettings, Vector
 from comet_graph.codec.window import Window
-from comet_graph.native import activate, activation_gradient
 
 __all__ = [
     "CODERS",
@@ -34,8 +33,6 @@ __all__ = [
     "Symbols",
     "Vector",
     "Window",
-    "activate",
-    "activation_gradient",
     "apply_mask",
     "compress",
     "decode",

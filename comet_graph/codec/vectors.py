@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from comet_graph.native import Activation as Activation
-
 FARTHEST_THRESHOLD = 1e4  # in standard deviations; float32 still resolves a step that far out
 
 

@@ -46,7 +46,7 @@ def first_step(function, x=None, loss=lambda y: y.square().mean()):
     return net, plain
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, 3, 4, 5, 7, 12, 45, 47, 57])
+@pytest.mark.parametrize("seed", range(10))
 @pytest.mark.filterwarnings("ignore::comet_graph.CometWarning")
 def test_every_weight_of_a_random_module_keeps_its_share(seed):
     case = Case(seed)

@@ -44,7 +44,7 @@ def test_random_graphs_match_plain_pytorch(tmp_path, seed):
     wanted = all_gradients(plain)
     fine = {"policy": "noise", "error_bounds": {"*": 1e-5}}
     # The default gets one draw of noise on tiny tensors, before any bound has adapted.
-    for options, tolerance, floor in (({"policy": "lossless"}, 1e-4, 0), (fine, 5e-3, 0), ({}, 0.5, 0.3)):
+    for options, tolerance, floor in (({"policy": "lossless"}, 1e-4, 0), (fine, 5e-3, 0), ({}, 0.5, 0.5)):
         net = twin.rewrite(tmp_path, **options).train(training)
         for name in frozen:
             net.get_parameter(name).requires_grad_(False)

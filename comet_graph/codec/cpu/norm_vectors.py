@@ -127,7 +127,9 @@ def norm_table(
         sign = (reach > 0).select((gain.view(I32) < 0).select(-one, one), one)
         distance = (sign * (mean - bias / gain - found_mean) / spread).min(reach).max(-reach)  # NaN becomes `reach`
         origin = (reach > 0).select(found_mean + sign * distance * spread, found_mean)
-        units = (spread > largest_unit).select(largest_unit, spread) * sign
+        own = (variance + eps).sqrt()
+        units = (spread > own).select(own, spread)
+        units = (units > largest_unit).select(largest_unit, units) * sign
         grid = (units, units * step, origin, (origin - mean) * gain + bias, (origin - mean) * inverse_std)
         rows = (mean, variance, inverse_std, weight, bias, gain, *grid, one.like(0), one.like(0))
         for vector, values in zip(Vector, rows, strict=True):

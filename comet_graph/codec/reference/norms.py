@@ -35,7 +35,8 @@ def norm_table(
         mean, variance = pooled, _pooled(variance + (mean - pooled).square(), settings.group)
     inverse_std = 1 / (variance + eps).sqrt()
     gain, spread = weight * inverse_std, (found.variance + eps).sqrt()
-    origin, units = found.mean, spread.clamp(max=largest_unit)
+    # A frozen layer takes no notice of an outlier, so its code mustn't either.
+    origin, units = found.mean, torch.minimum(spread, (variance + eps).sqrt()).clamp(max=largest_unit)
     if reach:
         sign = torch.ones_like(gain).copysign(gain)
         distance = sign * (mean - bias / gain - found.mean) / spread

@@ -137,7 +137,7 @@ def tightening(trial: Trial, edges: Sequence[str], verdict: Verdict, *ends: Sket
         loads |= {(a, b): verdict.load_between(runs[a], runs[b]) for a, b in itertools.pairwise((start, middle, stop))}
     quiet = 1 / _WELL_OVER / len(loads)
     loud = {span: load for span, load in loads.items() if load > quiet}
-    factors = {}
+    factors: dict[str, float] = {}
     for (start, stop), load in loud.items():
         factor = math.sqrt(1 / _WELL_OVER / len(loud) / load)
         is_unknown = verdict.is_swamped and load > 1

@@ -18,7 +18,7 @@ def enforce(
     manager: Manager, edges: Sequence[str], trial: Trial, weights: Collection[str], expects_zeros: bool
 ) -> None:
     """Afterwards `trial((), ())` gives a gradient that has passed. Sketches that aren't of `weights` are inputs'."""
-    audits, changed = manager.audits, []
+    audits, changed = manager.audits, list[str]()
     for attempt in range(_MOST_ATTEMPTS):
         if not (edges := [name for name in edges if manager.is_free(name)]):
             break

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from comet_graph import codec
-from comet_graph.codec.vectors import Activation
+from comet_graph import native
+from comet_graph.native import Activation
 from comet_graph.runtime.kernels.base import (
     Gradients,
     Inputs,
@@ -111,7 +111,7 @@ class Mish(Curved):
 
 
 class SelfGated(Curved):
-    """An activation that the codec has a kernel for."""
+    """An activation that we have a CPU kernel for."""
 
     has_soft_tails = True
 
@@ -120,13 +120,13 @@ class SelfGated(Curved):
         raise NotImplementedError
 
     def replay(self, part: Part, inputs: Inputs) -> Tensor:
-        return codec.activate(inputs[0], self.kind)
+        return native.activate(inputs[0], self.kind)
 
     def trace(self, part: Part, inputs: Inputs) -> Tensor:
         return self.compute(inputs)
 
     def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
-        return (codec.activation_gradient(grad, inputs[0], self.kind),)
+        return (native.activation_gradient(grad, inputs[0], self.kind),)
 
 
 @named("silu")

@@ -17,8 +17,7 @@ from comet_graph.runtime.steps.launches import Launches
 _OWN_CALLS = {
     codec: """
         encode decode typical_step statistics pack_mask unpack_mask apply_mask pack_offsets unpack_offsets moments
-        norm_table measured_table normalise normalise_and_encode norm_sums norm_correction norm_gradient activate
-        activation_gradient""",
+        norm_table measured_table normalise normalise_and_encode norm_sums norm_correction norm_gradient""",
     native: "activate activation_gradient depthwise_gradient",
     torch: "get_rng_state set_rng_state",
     torch.cuda: "get_rng_state set_rng_state",

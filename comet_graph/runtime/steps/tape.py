@@ -165,6 +165,7 @@ class Tape:
         self.borrowed += run.borrowed
         if self.current.exact:
             return
+        node: Any
         for y in outputs:
             if (node := y.grad_fn) is not None:
                 node.metadata[SEEN] = None  # a region stores its own values

@@ -57,7 +57,7 @@ class _Writer(pickle.Pickler):
         is_data, is_shared = isinstance(value, _DATA), isinstance(value, _SHARED) or id(value) in self.attributes
         if isinstance(value, Kernel):
             is_shared = not value.keeps_state
-            fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+            fields: Sequence[Any] = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
             self.attributes.update(id(getattr(value, field.name)) for field in fields)
         if not (is_data or is_shared):
             return None

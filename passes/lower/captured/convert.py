@@ -69,6 +69,8 @@ class _Converter:
         self.effects = Effects(graph)
         if tile_heads(graph, self.effects, self.sizes):
             self.effects = Effects(graph)
+        # Dynamo captures again when the caller's autocast changes.
+        self.may_autocast = torch._C._is_any_autocast_enabled() or any(map(changes_mode, graph.nodes))
         self.names = Names(scope)
         self.saves = Saves(module, self.sizes)
         self.added = fx.Graph()  # holds the calls that the module didn't make
@@ -208,7 +210,9 @@ class _Converter:
         while inputs[-1] is None:
             inputs.pop()
         self._append(ir.Node(KERNEL_DOMAIN, use.kernel, inputs, attributes, outputs=[y], name=y.name), _has_effect(use))
-        if is_last and kernel.precision == "full" and wanted.itemsize < 4:  # it is float32 under any autocast
+        if (
+            is_last and kernel.precision == "full" and wanted.itemsize < 4 and self.may_autocast
+        ):  # it is float32 under any autocast
             return self._kernel(node, cast(y, wanted))  # type: ignore[arg-type]
         return self._cast(node, y, wanted) if is_last else y
 

@@ -47,7 +47,8 @@ KERNEL norm_table(const TableJob job) {
     float weight = job.affine.get(job.affine.first, c), bias = job.affine.get(job.affine.second, c);
     float inverse_std = 1.0f / sqrtf(variance + job.eps), gain = weight * inverse_std;
     float spread = sqrtf(found_variance + job.eps);
-    float origin = found_mean, units = spread > job.largest_unit ? job.largest_unit : spread;
+    float own = sqrtf(variance + job.eps), origin = found_mean, units = spread > own ? own : spread;
+    units = units > job.largest_unit ? job.largest_unit : units;
     if (job.reach > 0) {
         float sign = __float_as_uint(gain) >> 31 ? -1.0f : 1.0f;
         float distance = sign * (mean - bias / gain - found_mean) / spread;
