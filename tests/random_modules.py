@@ -172,11 +172,13 @@ class Case:
             return {}
         if not all(grads.isfinite().all() for grads in exact.values()):
             return {}
-        variances = {name: float(grads.var(0).sum()) for name, grads in exact.items()}
+        # No one batch shows a variance, so the first steps on other data are judged by the gradient's size as well.
+        is_early = torch.arange(JUDGED_STEPS) < 2
+        units = {name: x.var(0).sum() + is_early * x.square().flatten(1).sum(1) + 1e-60 for name, x in exact.items()}
 
         def shares(net):
-            errors = {name: (grads - exact[name]).square().mean(0).sum() for name, grads in self.judged(net).items()}
-            return {name: float(error) / (variances[name] + 1e-60) for name, error in errors.items()}
+            errors = {name: (x - exact[name]).square().flatten(1).sum(1) for name, x in self.judged(net).items()}
+            return {name: float((error / units[name]).mean()) for name, error in errors.items()}
 
         torch.manual_seed(self.seed)
         found = shares(comet_graph.wrap(copy.deepcopy(self.module)))

@@ -22,11 +22,13 @@ class StepRunner:
         # Regions apply autocast's rules themselves, so that backward and replays see forward's types.
         self.dtype = autocast and {"low": autocast, "full": torch.float32, "same": None}[kernel.precision]
         self.dtypes: Sequence[Any] = ()  # by input, from the first tile
+        self.strides: tuple[int, ...] = ()  # of input 0, likewise
         self.ready: dict[int, Tensor] = {}  # shared inputs, cast and arranged once per pass
 
     def forward(self, part: Part, inputs: Inputs) -> Tensor:
         if not self.dtypes:
             self.dtypes = [None if x is None else x.dtype for x in inputs]
+            self.strides = inputs[0].stride()
             if self.dtype is None and self.kernel.precision == "low":
                 # After net.half(), a graph's own casts still make float32, which these kernels don't mix with.
                 types = [x.dtype for x in inputs if x is not None and x.is_floating_point()]

@@ -62,9 +62,10 @@ class LateBuffer(Buffer):
 
     def readable(self) -> Storage:
         """`storage`, safe to read on the current stream. Never waits on the host."""
-        if self.collector.outstanding:
-            self.collector.collect()
-        storage, device = self.storage, self.collector.device
+        collector = self.collector
+        if collector.outstanding and not torch.cuda.is_current_stream_capturing() and collector.oldest_event.query():
+            collector.collect()
+        storage, device = self.storage, collector.device
         current = device.streams[device.handle()]
         if current is not self.stream:  # the caller can't guard a tensor that it doesn't see and that may have moved
             current.wait_stream(self.stream)
@@ -101,6 +102,7 @@ class Collector:
         self._reports = _pinned_words(2 * SLOTS)
         self._report_values = self._reports.numpy()
         self._events = [torch.cuda.Event() for _ in range(SLOTS)]
+        self.oldest_event = self._events[0]  # of those outstanding. Until it has passed, there is nothing to collect.
         self._next_slot = 0
         self._scratch_bytes = 0
         self._rates: dict[Hashable, tuple[float, float]] = {}  # bytes per element at each site, the last two times
@@ -205,6 +207,7 @@ class Collector:
                 self._rates.clear()
             self._rates[site] = (size / elements, self._rates.get(site, (0.0,))[0])
         self._scratch_bytes -= scratch_bytes
+        self.oldest_event = self._events[(slot + 1) % SLOTS]
         self.outstanding.popleft()  # last, so that running out of memory above loses nothing
 
     def _move(self, buffer: LateBuffer, in_room: int, size: int) -> None:

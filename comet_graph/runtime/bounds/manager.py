@@ -421,9 +421,9 @@ class Pass:
             self._seed = mix(manager.seed, torch.distributed.get_rank() if distributed else 0, manager.forwards)
         return self._seed
 
-    def enter_backward(self, has_no_data: bool) -> Probe | None:
+    def enter_backward(self) -> Probe | None:
         """Only the first backward counts as a step, since a second would see the same batch."""
-        if not (self.entered or self.exact or has_no_data):
+        if not (self.entered or self.exact):
             self.entered = True
             self.probe = self.manager.begin_backward(self.batch)
             torch.autograd.Variable._execution_engine.queue_callback(self._leave_backward)

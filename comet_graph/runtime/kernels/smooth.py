@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from comet_graph import native
 from comet_graph.native import Activation
@@ -20,6 +21,8 @@ from comet_graph.runtime.kernels.base import (
     padded,
 )
 from comet_graph.runtime.tiles import Part
+
+_MOMENTS = WeakIdKeyDictionary()  # of a LayerNorm's replay, by its input
 
 
 class Smooth(Pointwise):
@@ -217,10 +220,23 @@ class LayerNorm(Norm):
         x, weight, bias = padded(inputs, 3)
         return F.layer_norm(x, x.shape[-self.dims :], weight, bias, self.eps)
 
+    def replay(self, part: Part, inputs: Inputs) -> Tensor:
+        if torch._C._current_graph_task_id() < 0:
+            return self.compute(inputs)
+        x, weight, bias = padded(inputs, 3)
+        y, *moments = torch.native_layer_norm(x, x.shape[-self.dims :], weight, bias, self.eps)
+        _MOMENTS[x] = (self.dims, self.eps, x._version), moments  # its own backward soon follows
+        return y
+
+    def trace(self, part: Part, inputs: Inputs) -> Tensor:
+        return self.compute(inputs)
+
     def backward(self, part: Part, grad: Tensor, inputs: Inputs, output: Any, needs: Sequence[bool]) -> Gradients:
         x, weight, bias = padded(inputs, 3)
+        key, moments = _MOMENTS.pop(x, (None, None))
+        is_known = key == (self.dims, self.eps, x._version)
         x, shape, wanted = x.contiguous(), x.shape[-self.dims :], [bool(need) for need in padded(needs, 3)]
-        moments = torch.native_layer_norm(x, shape, weight, bias, self.eps)[1:]
+        moments = moments if is_known else torch.native_layer_norm(x, shape, weight, bias, self.eps)[1:]
         return torch.ops.aten.native_layer_norm_backward(grad.contiguous(), x, shape, *moments, weight, bias, wanted)
 
 

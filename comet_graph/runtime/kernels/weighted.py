@@ -67,6 +67,10 @@ class Conv(Weighted):
         # PyTorch keeps channels last only for images and volumes, so a sequence runs as an image of one row.
         self.as_image = self.geometry.of_one_row if rank == 1 else None
         self.tiles: dict[Span, Conv] = {}
+        # A tile at a border is padded on one side. Padding both and dropping a row spares a copy of the input.
+        self.wider: Conv | None = None
+        if rank > 1 and self.stride[0] == 1 and any(self.uneven) and not (self.transposed or any(self.uneven[:-2])):
+            self.wider = Conv(self.stride, [max(self.padding[::rank]), *even[1:]] * 2, self.dilation, self.groups)
 
     def windows(self, shapes: Sequence[Shape]) -> list[Window]:
         return Window.each(shapes[1][2:], self.stride, self.padding, self.dilation)
@@ -128,6 +132,9 @@ class Conv(Weighted):
         x, weight, bias = padded(inputs, 3)
         if self.as_image:
             x, weight = x.unsqueeze(2), weight.unsqueeze(2)
+        if self.wider is not None and len(x) == 1:  # one sample's rows can be cropped with no copy
+            y = self.wider.compute([x, weight, bias])
+            return y.narrow(2, self.uneven[-1], y.shape[2] - sum(self.uneven))
         y = cpu_convolution.convolve(self._pad(x), weight, bias, self.as_image or self.geometry)
         if y.is_meta:  # that kernel forgets the layout, which decides what the steps after it do
             y = torch.empty_like(y, memory_format=channels_last(y))
@@ -145,7 +152,8 @@ class Conv(Weighted):
             grad, x, weight = grad.unsqueeze(2), x.unsqueeze(2), weight.unsqueeze(2)
         dx, dw, db = cpu_convolution.gradients(grad, self._pad(x), weight, self.as_image or self.geometry, wanted)
         if dx is not None and any(self.uneven):
-            dx = F.pad(dx, [-amount for amount in self.uneven])
+            for axis, before in zip(range(-1, -dx.dim(), -1), self.uneven[::2], strict=False):
+                dx = dx.narrow(axis, before, x.shape[axis])
         if self.as_image:
             dx, dw = (None if each is None else each.squeeze(2) for each in (dx, dw))
         return dx, dw, db

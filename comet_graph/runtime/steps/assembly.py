@@ -1,7 +1,9 @@
 """Puts tiles back together: results into whole tensors, and the pieces of a gradient into sums."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
@@ -152,4 +154,26 @@ class Pieces:
             total = total.clone()
         for held, piece, _ in others:
             cut(total, axis, shifted(held, span[0])).add_(piece)
+        return total
+
+
+@dataclass
+class Slices:
+    """The gradients of slices of one part of a value, along one axis."""
+
+    form: tuple[Part, int]  # that part and that axis
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # of any tile of the value. In the same order, the views before it need no copy.
+    dtype: torch.dtype
+    items: list[tuple[Span, Tensor]] = field(default_factory=list)
+
+    def total(self) -> Tensor:
+        axis, items = self.form[1], sorted(self.items, key=lambda item: item[0])
+        order = [0, *sorted(range(1, len(self.shape)), key=lambda own: -self.strides[own])]
+        total = torch.empty_permuted(self.shape, order, dtype=self.dtype, device=items[0][1].device)
+        fills = [span[0] for span, _ in items] + [self.shape[axis]] == [0] + [span[1] for span, _ in items]
+        if not fills:
+            total.zero_()
+        for span, grad in items:
+            (Tensor.copy_ if fills else Tensor.add_)(cut(total, axis, span), grad)
         return total

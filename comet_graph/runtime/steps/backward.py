@@ -8,13 +8,14 @@ from torch import Tensor
 
 from comet_graph.runtime.bounds.probe import Probe, StepBackward
 from comet_graph.runtime.kernels.base import Gradients, channels_last, per_channel
+from comet_graph.runtime.kernels.layout import Slice
 from comet_graph.runtime.kernels.norms import BatchNorm, LiveNorm
 from comet_graph.runtime.runner import StepRunner
-from comet_graph.runtime.steps.assembly import Collector, Pieces
+from comet_graph.runtime.steps.assembly import Collector, Pieces, Slices
 from comet_graph.runtime.steps.chains import Chain
 from comet_graph.runtime.steps.forward import Run
 from comet_graph.runtime.steps.fused import FusedGradient, FusedNorm
-from comet_graph.runtime.steps.script import Reversal
+from comet_graph.runtime.steps.script import Operand, Reversal
 from comet_graph.runtime.steps.tiling import Tile
 from comet_graph.runtime.storage.sources import Reader
 from comet_graph.runtime.tiles import WHOLE, Part, address, empty_like, shape_of, take
@@ -31,6 +32,7 @@ class Backward:
         self.fresh: set[str] = set()  # the gradients, here and above, whose memory nothing else sees
         self.grads: dict[str, Tensor] = {}  # of values that aren't cut inside a sample, for the rows at hand
         self.pieces = {name: Pieces(axis) for name, axis in run.tiling.axes.items()}  # of those that are
+        self.slices: dict[str, Slices] = {}  # of values that are read in slices, as a fused projection's output is
         self.reached: dict[str, tuple[torch.dtype, torch.device]] = {}  # the values that get any gradient
         # Per norm and set of statistics: the gradients of its weight and its bias, stacked.
         self.norm_sums: dict[StepRunner, dict[int, Tensor]] = {}
@@ -129,6 +131,8 @@ class Backward:
                 self._chain(self.chains[name], action.part, reader, collector)
             if name in run.sources:
                 reader.cache.pop(run.sources[name], None)
+        for name in list(self.slices):
+            self._join_slices(name)
         later = [gradient.chain.input for gradient, name in self.gated_in.items() if name != gradient.chain.input]
         found = {}
         for name in run.region.inputs:
@@ -167,6 +171,8 @@ class Backward:
 
     def _complete(self, name: str, part: Part) -> Tensor | None:
         """The gradient of a part whose readers have all had their turn."""
+        if name in self.slices:
+            self._join_slices(name)
         grad = self.pieces[name].pop(part.span) if name in self.pieces else self.grads.pop(name, None)
         if grad is None and name in self.pieces and name in self.reached:  # rows that nothing read, as under a stride
             dtype, device = self.reached[name]
@@ -181,6 +187,13 @@ class Backward:
         run, part = self.run, action.part
         call = run.calls[action.index]
         step, kernel = call.step, call.kernel
+        if (
+            isinstance(kernel, Slice)
+            and part.axis != kernel.axis
+            and targets[0].name not in run.shared
+            and not self.probe
+        ):
+            return self._add_slice(kernel, call, targets[0], grad)
         inputs: list[Any] = [None] * len(needs)
         for position, source, wanted, _ in reads:
             inputs[position] = call.prepare(position, reader.get(run.sources[source], wanted))
@@ -212,6 +225,18 @@ class Backward:
                     self._add(self.shared_grads, target, result, is_fresh)
                 else:
                     self._accumulate(target, wanted, result, is_fresh)
+
+    def _add_slice(self, kernel: Slice, call: StepRunner, target: Operand, grad: Tensor) -> None:
+        """Each slice's own backward would make a whole gradient, mostly of zeros."""
+        name, form = target.name, (target.part, kernel.axis)
+        if name in self.slices and self.slices[name].form != form:
+            self._join_slices(name)
+        found = self.slices.setdefault(name, Slices(form, target.shape, call.strides, call.dtypes[0]))
+        found.items.append((kernel.span(target.shape), grad))
+
+    def _join_slices(self, name: str) -> None:
+        found = self.slices.pop(name)
+        self._accumulate(name, found.form[0], found.total(), is_fresh=True)
 
     def _through_norm(self, call: StepRunner, part: Part, grad: Tensor, inputs: Sequence[Tensor]) -> Gradients:
         norm, run, only_sums = call.kernel, self.run, self.only_sums

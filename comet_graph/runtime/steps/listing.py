@@ -5,6 +5,7 @@ and later ones only run the lists. A step that probes, or whose gradients arrive
 """
 
 import pickle
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ Gradients = Sequence[Tensor | None]
 _MOST_LISTINGS = 8
 _MOST_SEEN = 256  # sets of shapes that are waiting to come again
 _MOST_BACKWARDS = 4  # ways in which one region's gradients arrive
+_TRIES = 2  # the first run may fill caches, and look at their tables to do so
 _SWITCHES = (
     torch._C._get_flash_sdp_enabled,
     torch._C._get_mem_efficient_sdp_enabled,
@@ -55,7 +57,7 @@ class Listings:
     def __init__(self) -> None:
         self.by_form: dict[Any, Listing] = {}
         self.seen: dict[Any, None] = {}
-        self.refused: set[Any] = set()
+        self.refusals: Counter[Any] = Counter()
 
     def for_run(self, current: Pass, inputs: Sequence[Any]) -> "ListedPass | None":
         sizes = [x for x in inputs if type(x) is int]
@@ -67,11 +69,11 @@ class Listings:
                 return ListedPass(listing, current, is_new=False)
             listing.is_refused = True
         if listing is not None and listing.is_refused:
-            self.refused.add(form)
+            self.refusals[form] += 1
             del self.by_form[form]
         is_rare = bool(self.seen) and form not in self.seen
         _remember(self.seen, form, None, _MOST_SEEN)
-        if is_rare or form in self.refused:
+        if is_rare or self.refusals[form] >= _TRIES:
             return None
         _remember(self.by_form, form, listing := Listing(current.manager.bounds), _MOST_LISTINGS)
         current.manager.listings[id(self)] = listing
@@ -96,7 +98,7 @@ class Listing:
 
     def __str__(self) -> str:
         forwards = [(each, each.forward) for each in self.regions]
-        backwards = [(each, found) for each in reversed(self.regions) for found in each.backwards.values() if found]
+        backwards = [(each, found) for each in reversed(self.regions) for found in each.backwards.values()]
         return "\n".join(
             f"# {', '.join(map(ascii, each.script.schedule.region.outputs))}\n{launches.source}"
             for each, launches in (*forwards, *backwards)
@@ -152,7 +154,8 @@ class ListedRegion:
             if not isinstance(x, Kept)
         ]
         self.masks = run.mask_bytes()
-        self.backwards: dict[Any, Launches | None] = {}
+        self.backwards: dict[Any, Launches] = {}
+        self.refusals = 0
 
 
 def _kept(name: str, parts: Sequence[Part], values: Sequence[Tensor]) -> Kept:
@@ -239,7 +242,7 @@ class ListedRun:
     def gradients(self, grads: Gradients, work_out: Callable[[Run, Gradients], Gradients]) -> Gradients:
         """Uses up the data."""
         backwards, form = self.listed.backwards, tuple(form_of(grads))
-        if form not in backwards and len(backwards) < _MOST_BACKWARDS:
+        if form not in backwards and len(backwards) < _MOST_BACKWARDS and self.listed.refusals < _TRIES:
             return self._write_backward(form, grads, work_out)
         if (launches := backwards.get(form)) is None or (launches.tables and not launches.is_sound()):
             return work_out(self.as_run(), grads)
@@ -263,5 +266,7 @@ class ListedRun:
         with recorder.recording():
             found = work_out(run, grads)
         launches.finish("backward", ["held", *(f"g{i}" for i in range(len(grads)))], list(found))
-        self.listed.backwards[form] = launches if recorder.is_complete else None
+        if recorder.is_complete:
+            self.listed.backwards[form] = launches
+        self.listed.refusals += not recorder.is_complete
         return found

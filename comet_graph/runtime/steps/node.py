@@ -1,6 +1,5 @@
 """A region as one node of PyTorch's autograd graph."""
 
-import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,8 +17,6 @@ from comet_graph.runtime.tiles import has_data
 
 # For the arguments whose gradients other code sees: their positions and, where those are binding, their strides.
 Layouts = Sequence[tuple[int, tuple[int, ...] | None]]
-
-_AS_IT_IS = contextlib.nullcontext()
 
 
 class RegionNode(torch.autograd.Function):
@@ -49,8 +46,7 @@ class RegionNode(torch.autograd.Function):
         is_last = not torch._C._autograd._get_current_graph_task_keep_graph()
         for grad in grads:
             if grad is not None:
-                device = "cpu" if grad.is_cpu else grad.device.type
-                with torch.autocast(device, enabled=False) if autocast_is_on(device) else _AS_IT_IS:
+                with torch._C._DisableAutocast():  # the kernels cast as they did in forward
                     found = _gradients(ctx, grads, grad, is_last)
                 break
         if is_last:
@@ -81,7 +77,7 @@ def _gradients(ctx: Any, grads: Gradients, first: Tensor, is_last: bool) -> Grad
         stored.fetch()
     for stored in run.earlier:
         stored.prefetch()
-    probe = current.probe if current.entered else current.enter_backward(not has_values)
+    probe = current.probe if current.entered or not has_values else current.enter_backward()
     if isinstance(run, ListedRun):
         if is_last and probe is None:
             return run.gradients(grads, functools.partial(_worked_out, None, ctx.layouts))
@@ -127,8 +123,3 @@ def meter(node: Any) -> None:
         manager.usage[name] = before[0] + raw, before[1] + held
     for name, count in node.run.mask_bytes().items():
         manager.mask_bytes[name] = manager.mask_bytes.get(name, 0) + count
-
-
-def autocast_is_on(device: str) -> bool:
-    may_be = torch._C._is_any_autocast_enabled() if device == "cpu" else torch.amp.is_autocast_available(device)
-    return may_be and torch.is_autocast_enabled(device)

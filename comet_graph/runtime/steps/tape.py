@@ -14,7 +14,7 @@ from comet_graph.runtime.kernels.norms import LiveNorm
 from comet_graph.runtime.spec import Budget, Edge, Region
 from comet_graph.runtime.steps.forward import Run
 from comet_graph.runtime.steps.listing import ListedPass, ListedRun, Unlisted
-from comet_graph.runtime.steps.node import RegionNode, autocast_is_on, meter
+from comet_graph.runtime.steps.node import RegionNode, meter
 from comet_graph.runtime.steps.saved import SEEN, SavedValues, Slot
 from comet_graph.runtime.steps.schedule import schedule_for
 from comet_graph.runtime.storage.sources import Coded, Kept, Normalised, Source, Stored
@@ -102,13 +102,8 @@ class Tape:
             if x.device != device:  # values made from shapes start on the CPU
                 return self.run(region, *_on_one_device(region, tensors, device if x.is_cpu else x.device))
             needs.append(has_gradients and x.requires_grad)
-        if not autocast_is_on(device.type):
-            return self._run(region, tensors, needs, None)
-        dtype = torch.get_autocast_dtype(device.type)
-        with torch.autocast(device.type, enabled=False):
-            return self._run(region, tensors, needs, dtype)
-
-    def _run(self, region: Region, tensors: Sequence[Tensor], needs: list[bool], autocast: torch.dtype | None) -> Any:
+        is_cast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+        autocast = torch.get_autocast_dtype(device.type) if is_cast else None
         listed = self.listed
         run: Run | ListedRun | Unlisted | None = (
             None if listed is None or listed.is_new else listed.next_run(tensors, autocast)
@@ -120,7 +115,8 @@ class Tape:
             else:
                 self.listed = None
         if True not in needs:
-            outputs = run.forward(self, list(map(Tensor.detach, tensors)))
+            with torch._C._DisableAutocast():  # regions apply its rules themselves
+                outputs = run.forward(self, list(map(Tensor.detach, tensors)))
             return outputs if len(outputs) > 1 else outputs[0]
         layouts, seen = [], []
         for position, (name, x) in enumerate(zip(region.arguments, tensors, strict=True)):
@@ -135,7 +131,8 @@ class Tape:
             self._make_room(region, self.budget)
         if self.current.exact:
             self.pinned.update(map(address, tensors))
-        outputs = RegionNode.apply(self, run, layouts, *tensors)
+        with torch._C._DisableAutocast():
+            outputs = RegionNode.apply(self, run, layouts, *tensors)
         self._settle(run.result if isinstance(run, Unlisted) else run, tensors, outputs)
         return outputs if len(outputs) > 1 else outputs[0]
 
