@@ -30,12 +30,12 @@ _LOCK = threading.RLock()
 class Recorder:
     def __init__(self, launches: Launches) -> None:
         self.launches = launches
-        self.follows_data = False  # the code looked at values, so another run could take another path
+        self.is_particular = False  # another run could take another path, as when the code looks at values
         self.thread: int | None = None  # the one that is being recorded, while it is outside our own calls
 
     @property
     def is_complete(self) -> bool:
-        return not (self.follows_data or self.launches.unread)
+        return not (self.is_particular or self.launches.unread)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -71,10 +71,12 @@ class Recorder:
             return
         if isinstance(result, torch.dtype):
             return
-        if operator is torch.ops.aten.index.Tensor:
-            self.follows_data |= any(x is not None and x.dtype is torch.bool for x in args[1])
+        if operator is torch.ops.aten._to_copy.default:  # a table on its way to a cache, for which a GPU waits
+            self.is_particular |= result.device != args[0].device
+        elif operator is torch.ops.aten.index.Tensor:
+            self.is_particular |= any(x is not None and x.dtype is torch.bool for x in args[1])
         else:
-            self.follows_data |= not _FOLLOWS_DATA.isdisjoint(operator.tags) or kwargs.get("generator") is not None
+            self.is_particular |= not _FOLLOWS_DATA.isdisjoint(operator.tags) or kwargs.get("generator") is not None
         name = operator.__name__.removesuffix(".default").removesuffix(".Tensor")
         self.launches.add(name, operator._op, args, kwargs, result, operator.is_view)
 
@@ -97,5 +99,5 @@ class _MemoryReads(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.recorder.thread is not None and id(function) in _READS_MEMORY:
-            self.recorder.follows_data = True
+            self.recorder.is_particular = True
         return function(*args, **(kwargs or {}))
