@@ -19,10 +19,12 @@ from comet_graph.passes.analysis.working_set import BackwardWalk, Changes, forwa
 from comet_graph.runtime.kernels.norms import LiveNorm
 from comet_graph.runtime.kernels.tied_loss import TiedCrossEntropy
 from comet_graph.runtime.steps.schedule import Schedule
+from comet_graph.runtime.tiles import least_tile_bytes
 
 UNFUSED_NORM_PASSES = 8  # what a norm's backward takes on top, if its input has no code on the norm's own grid
 
 _SCORES_ALIVE = 3, 4  # in forward and in backward
+_QUERIES_WITH_SCORES = 64
 _IN_BOTH_TYPES = 1.5  # under autocast, a tile of logits exists narrow and wide
 _PROBE_TILES = 3.0  # of a region's largest value, in the few steps that probe
 _HEAD_LAUNCHES = 14  # for each tile of logits
@@ -64,7 +66,7 @@ class RegionWork:
         tile = {name: count / (tiles.slices if name in whole else tiles.count) for name, count in sizes.items()}
         beside = max((unfolded_bytes(node, self.plan, batch) for node in self.unfolding), default=0) / tiles.count
         beside += 2 * _total(self.copied, batch) + self.cast_bytes
-        scores = self._scores(batch) / tiles.count
+        scores = self._scores(batch, tiles)
         forward = _most(self.forward_changes, tile) + scores * _SCORES_ALIVE[0]
         backward = _most(self.walk.changes, tile) + scores * _SCORES_ALIVE[1]
         if is_cut:
@@ -198,17 +200,19 @@ class RegionWork:
             parts += [prices.forward(self.nodes[0]), each.times(max(logits / self._last_logits(batch), 1))]
         return total(parts)
 
-    def _scores(self, batch: int) -> int:
+    def _scores(self, batch: int, tiles: Tiles) -> float:
         """The bytes of an attention's scores, where PyTorch has no fused kernel that avoids them."""
-        found = 0
+        found = 0.0
         for step in self.region.steps if self.plan.settings.device == "cpu" else ():
-            if step.kernel == "attention" and (
-                step.attributes["dropout"] or not self.flows.isdisjoint(step.inputs[3:])
-            ):
-                query, key = (
-                    annotations.shape_at(x, batch) or () for x in self._values(list(map(str, step.inputs[:2])))
-                )
-                found = max(found, 4 * math.prod(query[:-1]) * key[-2])
+            if step.kernel != "attention":
+                continue
+            query, key = (annotations.shape_at(self.plan.values[str(name)], batch) or () for name in step.inputs[:2])
+            scores = 4 * math.prod(query[:-1]) * key[-2]
+            if step.prototype.indivisible or not self.flows.isdisjoint(step.inputs[3:]):
+                found = max(found, scores / tiles.count)
+            elif step.attributes["dropout"]:  # it takes a few queries at a time
+                piece = max(least_tile_bytes("cpu"), scores / tiles.slices * _QUERIES_WITH_SCORES / query[-2])
+                found = max(found, min(scores / tiles.count, piece))
         return found
 
     def _producer(self, name: str) -> ir.Node:

@@ -28,8 +28,9 @@ RESERVE = 0.05  # of the budget, for fragmentation and for estimates that fall s
 # The percent of time that one percent of the peak is worth.
 _NEARLY_FREE = 0.06
 _ABOVE_GOAL = 1.0
-_FOR_SMALLEST = 0.8
-_PAST_REMEDY = 3  # beyond checkpointing's time, each percent counts as this many more
+_FOR_SMALLEST = 2.0
+_AFFORDABLE = 1.15  # times checkpointing's step is the limit for "min", and that step itself for the default
+_PAST_LIMIT = 5  # beyond it, each percent of time counts as this many more
 _GOAL = 0.47  # of checkpointing's peak: half, less a margin for the model's error
 _NEGLIGIBLE = 4  # in tiles that run at full speed: a peak that isn't worth any time
 
@@ -66,8 +67,7 @@ def _default(plan: Plan, options: Sequence[Option]) -> Option:
 
     def price(option: Option) -> float:
         peak, seconds = option.point
-        seconds *= max(seconds / max(remedy.seconds, 1e-9), 1) ** _PAST_REMEDY
-        return float(seconds * (peak + negligible) ** _NEARLY_FREE * max(peak / goal, 1) ** _ABOVE_GOAL)
+        return float(_felt(seconds, remedy.seconds) * (peak + negligible) ** _NEARLY_FREE * max(peak / goal, 1) ** _ABOVE_GOAL)
 
     # On a small network a replay can be quicker than a code's launches, but it adds noise and saves little.
     plain = min((o for o in options if not (o.candidate.keeps or o.candidate.replays)), key=price)
@@ -77,11 +77,15 @@ def _default(plan: Plan, options: Sequence[Option]) -> Option:
 
 
 def _smallest(plan: Plan, options: Sequence[Option]) -> Option:
-    most = _default(plan, options).point.peak
+    most, affordable = _default(plan, options).point.peak, _AFFORDABLE * plan.alternatives["checkpointing"].seconds
     return min(
         (option for option in options if option.point.peak <= most),
-        key=lambda option: option.point.seconds * option.point.peak**_FOR_SMALLEST,
+        key=lambda option: _felt(option.point.seconds, affordable) * option.point.peak**_FOR_SMALLEST,
     )
+
+
+def _felt(seconds: float, limit: float) -> float:
+    return float(seconds * max(seconds / max(limit, 1e-9), 1) ** _PAST_LIMIT)
 
 
 def _within(plan: Plan, found: Sequence[Candidate], budget: int) -> Option:
