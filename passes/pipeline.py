@@ -226,5 +226,6 @@ def plan_captured(
     """
     model, batch = run(convert, module, names or {}, scope, sizes or {})
     plan = Plan(model, dataclasses.replace(settings, batch=batch), batch, tile_batch=batch, is_partial=True)
+    plan.is_repeated = any(part.isdigit() for part in scope.split("."))
     run(tile_attention_dropout, plan)
     return schedule(plan)

@@ -50,6 +50,7 @@ class Plan:
     batch: int  # that the estimates are for
     tile_batch: int | None = None  # the batch that regions are formed for; the passes choose it if it isn't given
     is_partial: bool = False  # a captured graph, which may be one of several in its module
+    is_repeated: bool = False  # it serves one of a list of submodules, such as a layer between graph breaks
     units: list[Unit] = field(default_factory=list)  # in forward order
     readers: dict[str, list[ir.Node]] = field(default_factory=dict)  # by value, the nodes whose backward reads it
     held_elsewhere: dict[str, str] = field(default_factory=dict)  # values that compression wouldn't free, and why
@@ -86,9 +87,15 @@ class Plan:
         return self._downstream(trained, floating=True)
 
     def _downstream(self, found: set[str], floating: bool) -> set[str]:
+        carriers: set[ir.Value] = set()  # what a captured call returns that isn't one tensor, such as a tuple
         for node in self.model.graph:
-            if any(value.name in found for value in present(node.inputs)):
-                found.update(str(y.name) for y in present(node.outputs) if not floating or is_float(y))
+            is_direct = any(value.name in found for value in present(node.inputs))
+            if is_direct or not carriers.isdisjoint(node.inputs):
+                for y in present(node.outputs):
+                    if not floating or (is_float(y) and (is_direct or annotations.role(y) is None)):
+                        found.add(str(y.name))
+                    elif y.dtype is None:
+                        carriers.add(y)
         return found
 
 

@@ -3,6 +3,7 @@
 Each leaves its tiles open. For any peak, every region then takes the fastest tiles that stay under it.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -83,6 +84,10 @@ class Candidate:
         lifetimes, self.works = outside_tiles(plan)
         self.timeline = lifetimes.timeline
         self._tables: dict[int, _Table] = {}
+
+    @functools.cached_property
+    def held(self) -> int:
+        return self.timeline.held(self.plan.batch)
 
     def floor(self, batch: int) -> int:
         """Its smallest peak."""

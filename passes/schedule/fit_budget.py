@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from comet_graph.errors import CometError
 from comet_graph.ir import annotations
-from comet_graph.ir.plan import Plan
+from comet_graph.ir.plan import Plan, size
 from comet_graph.passes.analysis.checkpointing import alternatives
 from comet_graph.passes.analysis.planned_memory import planned_lifetimes
 from comet_graph.passes.analysis.timeline import Timeline
@@ -26,12 +26,13 @@ from comet_graph.sizes import format_size
 RESERVE = 0.05  # of the budget, for fragmentation and for estimates that fall short
 
 # The percent of time that one percent of the peak is worth.
-_NEARLY_FREE = 0.06
+_NEARLY_FREE = 0.08
 _ABOVE_GOAL = 1.0
 _FOR_SMALLEST = 2.0
 _AFFORDABLE = 1.15  # times checkpointing's step is the limit for "min", and that step itself for the default
 _PAST_LIMIT = 5  # beyond it, each percent of time counts as this many more
 _GOAL = 0.47  # of checkpointing's peak: half, less a margin for the model's error
+_SIBLINGS = 8  # taken to run beside a graph that serves one of a list of submodules
 _NEGLIGIBLE = 4  # in tiles that run at full speed: a peak that isn't worth any time
 
 
@@ -59,28 +60,37 @@ def _frontier(options: Iterable[Option]) -> list[Option]:
 
 
 def _default(plan: Plan, options: Sequence[Option]) -> Option:
-    """Only the policies that follow the gradient's error, or have none, replay unasked."""
-    may_replay = plan.settings.policy in ("noise", "lossless")
-    negligible = _NEGLIGIBLE * least_tile_bytes(plan.settings.device)
-    remedy = plan.alternatives["checkpointing"]
-    goal = max(_GOAL * remedy.peak, negligible)
+    negligible, remedy = _NEGLIGIBLE * least_tile_bytes(plan.settings.device), plan.alternatives["checkpointing"]
+    results = sum(size(y, plan.batch) for y in plan.model.graph.outputs)  # which the next block's checkpoint holds
+    goal = max(_GOAL * (remedy.peak + _SIBLINGS * plan.is_repeated * results), negligible)
 
-    def price(option: Option) -> float:
-        peak, seconds = option.point
-        return float(_felt(seconds, remedy.seconds) * (peak + negligible) ** _NEARLY_FREE * max(peak / goal, 1) ** _ABOVE_GOAL)
+    def to_the_goal(option: Option) -> float:
+        return _felt(option.point.seconds, remedy.seconds) * max(_load(option) / goal, 1) ** _ABOVE_GOAL
 
-    # On a small network a replay can be quicker than a code's launches, but it adds noise and saves little.
-    plain = min((o for o in options if not (o.candidate.keeps or o.candidate.replays)), key=price)
-    if not may_replay or plain.point.peak <= negligible:
-        return plain
-    return min((o for o in options if not o.candidate.keeps and o.point.peak <= max(plain.point.peak, goal)), key=price)
+    def best(among: Sequence[Option]) -> Option:
+        most = _load(min(among, key=to_the_goal))
+        smaller = (option for option in among if _load(option) <= most)
+        return min(smaller, key=lambda option: option.point.seconds * (_load(option) + negligible) ** _NEARLY_FREE)
+
+    coded = [option for option in options if not option.candidate.keeps]
+    direct = best([option for option in coded if not option.candidate.replays])
+    # Only the policies that follow the gradient's error, or have none, replay unasked. On a small network a replay can
+    # be quicker than a code's launches, but it adds noise and saves little.
+    if plan.settings.policy not in ("noise", "lossless") or direct.point.peak <= negligible:
+        return direct
+    return best([option for option in coded if _load(option) <= max(_load(direct), goal)])
+
+
+def _load(option: Option) -> int:
+    """The peak, with what the graph's siblings hold meanwhile."""
+    return option.point.peak + _SIBLINGS * option.candidate.plan.is_repeated * option.candidate.held
 
 
 def _smallest(plan: Plan, options: Sequence[Option]) -> Option:
-    most, affordable = _default(plan, options).point.peak, _AFFORDABLE * plan.alternatives["checkpointing"].seconds
+    most, affordable = _load(_default(plan, options)), _AFFORDABLE * plan.alternatives["checkpointing"].seconds
     return min(
-        (option for option in options if option.point.peak <= most),
-        key=lambda option: _felt(option.point.seconds, affordable) * option.point.peak**_FOR_SMALLEST,
+        (option for option in options if _load(option) <= most),
+        key=lambda option: _felt(option.point.seconds, affordable) * _load(option) ** _FOR_SMALLEST,
     )
 
 

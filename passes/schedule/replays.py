@@ -123,7 +123,7 @@ class Replays:
             if seen.get(value) == depth:
                 continue
             seen[value], node = depth, value.producer()
-            if value.name != name and self._is_source(value, depth):
+            if value.name != name and self._is_source(value):
                 chain.sources[str(value.name)] = depth
                 continue
             assert node is not None
@@ -136,13 +136,13 @@ class Replays:
             pending += [(x, depth) for x in sliced_inputs(node)]
         return chain
 
-    def _is_source(self, value: ir.Value, depth: _Depth) -> bool:
+    def _is_source(self, value: ir.Value) -> bool:
         """A block's input gets a code if it has none, so that the chain can end there."""
         plan, name = self.plan, value.name
         if name in self.derived:
             return False
         is_fixed = name in self.stored or name in plan.held_elsewhere or name not in plan.activations
-        return is_fixed or not is_kernel(value.producer()) or (value.producer() in self.ends and any(depth[:2]))
+        return is_fixed or not is_kernel(value.producer()) or value.producer() in self.ends
 
     def _is_new(self, name: str) -> bool:
         plan = self.plan
