@@ -6,16 +6,37 @@ Where that is safe, the place is the `.grad` that the table has already.
 import contextlib
 import functools
 import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from comet_graph.runtime.kernels.tied_loss import Postponed
+from comet_graph.runtime.kernels.tied_loss import TiedCrossEntropy
+from comet_graph.wrapping.program import Program
 from comet_graph.wrapping.replays import SAVED
 
 _SIGNATURE = inspect.signature(F.embedding)
+
+Term = Callable[[Tensor, Tensor], None]  # given the table and a sum, adds its share of the table's gradient to the sum
+
+
+@dataclass
+class Postponed:
+    """What a table's readers have left to add to its gradient."""
+
+    is_worthwhile: bool  # a sum that a head made in forward wouldn't simply become the `.grad`
+    terms: list[tuple[int, Term]] = field(default_factory=list)
+
+    def add(self, term: Term) -> None:
+        self.terms.append((torch._C._current_graph_task_id(), term))
+
+    def take(self) -> list[Term]:
+        """An earlier backward may have run the readers but not the table."""
+        terms, self.terms = self.terms, []
+        return [term for task, term in terms if task == torch._C._current_graph_task_id()]
 
 
 def mark_tied_tables(module: fx.GraphModule) -> list[int]:
@@ -49,6 +70,57 @@ def shared(table: Tensor) -> Tensor:
 def embedding(ids: Tensor, table: Tensor, padding_idx: int | None) -> Tensor:
     is_shared = isinstance(table.grad_fn, _Table._backward_cls)
     return _Lookup.apply(ids, table, padding_idx) if is_shared else F.embedding(ids, table, padding_idx)
+
+
+def postpone_heads(program: Program) -> Program:
+    """Where the plan says so, a head takes its table as frozen, and a node after it answers for that gradient."""
+    lines = []
+    for line in program.lines:
+        if line.region is None or not isinstance(kernel := (step := line.region.steps[0]).prototype, TiedCrossEntropy):
+            lines.append(line)
+            continue
+        hidden, table, _, labels = map(str, step.inputs)
+        frozen, loss = f"{step.output}/table", f"{step.output}/without_table"
+        after = functools.partial(_with_table, kernel)
+        lines += [
+            line._replace(region=None, function=_for_head, inputs=[table], outputs=[frozen], dead=[]),
+            line._replace(inputs=[frozen if x == table else x for x in line.inputs], outputs=[loss], dead=[frozen]),
+            line._replace(region=None, function=after, inputs=[loss, hidden, labels, table], dead=[loss, *line.dead]),
+        ]
+    program.lines = lines
+    return program
+
+
+def _postpones(table: Tensor) -> bool:
+    return isinstance(table.grad_fn, _Table._backward_cls) and table.grad_fn.postponed.is_worthwhile
+
+
+def _for_head(table: Tensor) -> Tensor:
+    return table.detach() if _postpones(table) else table
+
+
+def _with_table(kernel: TiedCrossEntropy, loss: Tensor, hidden: Tensor, labels: Tensor, table: Tensor) -> Tensor:
+    if not _postpones(table):
+        return loss
+    device = hidden.device.type
+    is_cast = not hidden.is_meta and torch.is_autocast_enabled(device) and hidden.dtype != torch.float64
+    hidden = hidden.detach().to(torch.get_autocast_dtype(device)) if is_cast else hidden.detach()
+    return _Loss.apply(loss, table, functools.partial(kernel.add_gradient, hidden, labels.clone()))
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, table: Tensor, add_gradient: Callable[..., None]) -> Tensor:
+        ctx.later, ctx.add_gradient = table.grad_fn.postponed, add_gradient  # type: ignore[union-attr]
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        if ctx.add_gradient is not None:  # else the head is about to refuse a second backward
+            ctx.later.add(functools.partial(ctx.add_gradient, grad))
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.add_gradient = None  # or a loss that is kept for a log would keep the hidden values
+        return grad, None, None
 
 
 class _Table(torch.autograd.Function):

@@ -12,7 +12,7 @@ from comet_graph.runtime.spec import DERIVED
 
 
 def share_budget(plans: Sequence[Plan], budget: int) -> bool:
-    """Offloads the earliest values until the joint peak fits, and says whether it does. `plans` are in running order."""
+    """Offloads the earliest values until the joint peak fits, and says whether it does. `plans` run in order."""
     stored = [
         (plan, name)
         for plan in plans

@@ -57,6 +57,21 @@ def test_it_accumulates_and_the_hooks_after_it_fire(twins, straight):
         assert_close(grad, plain.table.weight.grad)
 
 
+@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
+def test_every_step_of_a_lossy_run_is_right(twins, straight, precision):
+    """The first steps are audited, and the later ones run from lists."""
+    plain, batch = twins[1:]
+    net = comet_graph.wrap(copy.deepcopy(plain), memory_budget="min")
+    for _ in range(7):
+        for each in (net, plain):
+            each.table.weight.grad = torch.zeros_like(each.table.weight)
+            with torch.autocast("cpu", torch.bfloat16, enabled=precision != torch.float32):
+                loss = each(*batch)
+            loss.backward()
+        assert (net.table.weight.grad - plain.table.weight.grad).norm() < 0.05 * plain.table.weight.grad.norm()
+    assert straight == [True] * 7
+
+
 def test_a_tensor_hook_sees_the_gradient(twins, straight):
     net, plain, batch = twins
     for each in (net, plain):
