@@ -15,10 +15,12 @@ from comet_graph.errors import CometError, CometWarning, InternalError
 from comet_graph.ir.plan import Plan
 from comet_graph.passes.pipeline import plan_captured
 from comet_graph.passes.schedule.fit_budget import RESERVE
+from comet_graph.passes.schedule.shared_budget import share_budget
 from comet_graph.runtime.bounds.manager import Manager
 from comet_graph.runtime.spec import Budget
 from comet_graph.settings import SMALLEST, Settings
-from comet_graph.wrapping import checkpoints, progress
+from comet_graph.sizes import format_size
+from comet_graph.wrapping import checkpoints, progress, ties
 from comet_graph.wrapping.capture import Graph
 from comet_graph.wrapping.program import Program
 
@@ -56,6 +58,8 @@ class Planner:
         self.programs: dict[tuple[Graph, str], list[_Planned]] = {}
         self.scopes = Scopes()
         self.is_whole = True  # whether each call so far was one graph
+        self.parts: dict[tuple[Graph, str], tuple[Plan, Program]] = {}  # the latest of those that share a budget
+        self.is_shared_out = True
         self.refuses = False  # whether a budget that can't be met is an error, as it is for an example
 
     def program_for(
@@ -74,6 +78,9 @@ class Planner:
                 known = _AS_IT_IS
             self.programs[key] = [*plans, known]
             self.is_whole &= graph.is_whole or not graph.trains
+        elif not self.is_shared_out and isinstance(self.settings.memory_budget, int):
+            self._share_budget(self.settings.memory_budget)
+            return self.program_for(graph, net, arguments, complain)
         return known[:2]
 
     def _prepare(
@@ -100,7 +107,24 @@ class Planner:
             for axis, size in enumerate(getattr(node.meta["example_value"], "shape", ()))
             if isinstance(size, torch.SymInt)
         ]
-        return _Planned(Program(plan, graph.module), budget, most)
+        program = ties.postpone_heads(Program(plan, graph.module))
+        if isinstance(self.settings.memory_budget, int) and graph.trains and not graph.is_whole:
+            self.parts[graph, scope], self.is_shared_out = (plan, program), False
+        return _Planned(program, budget, most)
+
+    def _share_budget(self, budget: int) -> None:
+        """Once a graph comes round again, the others of its call are known too."""
+        self.is_shared_out = True
+        if not share_budget([plan for plan, _ in self.parts.values()], budget):
+            message = f"The graphs of this module can't meet a memory budget of {format_size(budget)}. Raise it."
+            warnings.warn(message, CometWarning, stacklevel=2)
+        for key, (plan, program) in self.parts.items():
+            program.edges.update(plan.edges)
+            if any(edge.offload for edge in program.edges.values()):
+                room = Budget(int(budget * (1 - RESERVE)), 1)
+                self.programs[key] = [
+                    p._replace(budget=room) if p.program is program else p for p in self.programs[key]
+                ]
 
     def _register(self, plan: Plan) -> None:
         awaited = self.manager.awaited

@@ -11,6 +11,7 @@ from comet_graph.export.summary import Study
 from comet_graph.ir import annotations
 from comet_graph.ir.plan import Plan, is_kernel
 from comet_graph.passes.analysis.totals import Job
+from comet_graph.passes.schedule.shared_budget import share_budget
 from comet_graph.settings import SMALLEST, Settings
 from comet_graph.wrapping.examples import example_call
 from comet_graph.wrapping.fitting import batch_of, checked_options, job_of
@@ -50,6 +51,8 @@ class ModuleStudies:
         is_shared = isinstance(settings.memory_budget, int) and len(self.graphs) > 1
         each = dataclasses.replace(settings, memory_budget=SMALLEST) if is_shared else settings  # as `Planner` does
         plans = [plan_for(each) for plan_for in self.graphs]
+        if isinstance(settings.memory_budget, int) and is_shared:
+            share_budget(plans, settings.memory_budget)
         for plan in plans:
             _scale_with_batch(plan, self.batch)
         if self.baseline is None:

@@ -147,4 +147,6 @@ def _scratch(step: Step, is_backward: bool) -> Changes:
         return [] if step.kernel == "linear" else [(y, 1)]
     if isinstance(kernel, Weighted):  # a library may reorder the gradient or the input
         return [(x, 0.25), (y, 0.25)]
+    if isinstance(kernel, LiveNorm):  # unfused, it centres its input in float32
+        return [(y, 3)]
     return [(x, 1), (y, 2 if kernel.cheap else 1)] if runs_again(kernel) else [(y, 1)]

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from region_cases import force_tiles
 from torch import nn
+from wrap_cases import memory
 
 import comet_graph
 from comet_graph.ir.plan import Choice
@@ -112,6 +113,23 @@ def test_the_default_halves_checkpointing_and_budgets_lie_on_its_curve(plans):
         assert planned_lifetimes(other).timeline.peak(plan.batch) <= budget
         seconds.append(other.seconds)
     assert seconds[0] > seconds[1] > seconds[2]
+
+
+class Broken(nn.Sequential):
+    def forward(self, x):
+        y = x + super().forward(x)
+        torch._dynamo.graph_break()
+        return y
+
+
+@pytest.mark.filterwarnings("error::comet_graph.CometWarning", "ignore:This call holds more")
+def test_a_budget_holds_across_graph_breaks():
+    blocks = (Broken(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64)) for _ in range(16))
+    plain, x, budget = nn.Sequential(*blocks), torch.randn(2048, 64), 6 * 2**20
+    net = comet_graph.wrap(copy.deepcopy(plain), memory_budget=budget, policy="lossless")
+    first, *later = (memory(net, x)[1] for _ in range(4))
+    assert max(later) < budget < first
+    assert worst_error(net, plain, x) < 1e-4
 
 
 def test_the_runtime_cuts_as_the_plan_states_under_autocast(plans):
