@@ -111,7 +111,10 @@ def trl(run: Run, folder: str) -> None:
     table = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{k}": k for k in range(words)}, "w0"))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=table, pad_token="w0", eos_token="w1")
     rows = [{"input_ids": random.choices(range(2, words), k=length - random.randrange(1, 16))} for _ in range(64)]
-    with mock.patch("datasets.arrow_dataset.generate_fingerprint", lambda data: "0"):  # fails with some pyarrows
+    with (
+        mock.patch("datasets.arrow_dataset.generate_fingerprint", lambda data: "0"),  # fails with some pyarrows
+        mock.patch("trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE", words // 4),  # as for a vocabulary of 128,000
+    ):
         data = datasets.Dataset.from_list(rows)
         settings = {"train_dataset": data, "processing_class": tokenizer, "peft_config": _lora()}
         run.train_with(trl.SFTTrainer(run.prepare(model), trl.SFTConfig(folder, **run.options()), **settings))

@@ -18,10 +18,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from comet_graph.wrapping.children import SLOT, is_block
 from comet_graph.wrapping.double_backward import words_of
 from comet_graph.wrapping.session import Session
-
-_SLOT = "_compiled_call_impl"  # a module calls this in place of its hooks and forward, and leaves it out of its copies
 
 
 class Doors:
@@ -31,19 +30,18 @@ class Doors:
         self.inside = 0  # calls in progress
 
     def add(self, module: nn.Module) -> None:
-        """For it and all that it holds. A lone layer has nothing to gain."""
-        is_special = hasattr(type(module), "_comet_part") or isinstance(module, torch.jit.ScriptModule)
-        if is_special or self.inside or id(module) in self.doors or not module._modules:
+        """For it and all the blocks that it holds."""
+        if self.inside or id(module) in self.doors or not is_block(module):
             return
-        if isinstance(vars(module).get(_SLOT), _Door | None) and next(module.parameters(), None) is not None:
-            vars(module)[_SLOT] = self.doors[id(module)] = _Door(self, module)
+        if isinstance(vars(module).get(SLOT), _Door | None):
+            vars(module)[SLOT] = self.doors[id(module)] = _Door(self, module)
             for child in module.children():
                 self.add(child)
 
     def remove(self) -> None:
         for door in list(self.doors.values()):
-            if vars(door.module).get(_SLOT) is door:
-                vars(door.module).pop(_SLOT, None)
+            if vars(door.module).get(SLOT) is door:
+                vars(door.module).pop(SLOT, None)
 
     @contextlib.contextmanager
     def closed(self) -> Iterator[None]:
@@ -55,7 +53,7 @@ class Doors:
         finally:
             self.inside -= 1
             for door in () if self.inside else list(self.doors.values()):
-                vars(door.module).setdefault(_SLOT, door)
+                vars(door.module).setdefault(SLOT, door)
 
     def admit(self, args: Any, kwargs: Any) -> bool:
         """Whether this call gets the savings. Those who call a part directly often differentiate it twice."""

@@ -20,23 +20,21 @@ from comet_graph.errors import CometError, CometWarning
 from comet_graph.runtime.bounds.manager import Manager, Pass
 from comet_graph.runtime.parts import Part
 from comet_graph.runtime.spec import Policy
-from comet_graph.runtime.steps.saved import UNCAPTURED, SavedValues
-from comet_graph.runtime.steps.tape import Tape
+from comet_graph.runtime.steps.saved import UNCAPTURED
 from comet_graph.settings import Settings
 from comet_graph.sizes import format_size
-from comet_graph.wrapping import capture, dynamo, summary, ties
+from comet_graph.wrapping import capture, summary
+from comet_graph.wrapping.call import Call
 from comet_graph.wrapping.double_backward import mentions_create_graph
 from comet_graph.wrapping.frames import Frames
 from comet_graph.wrapping.lengths import lengths_free
-from comet_graph.wrapping.modes import is_checkpointed, is_transformed, modes_restored
+from comet_graph.wrapping.modes import is_checkpointed, is_transformed
 from comet_graph.wrapping.outputs import Keys, checked_keys, rebuilt, without_others
 from comet_graph.wrapping.planner import Planner
-from comet_graph.wrapping.replays import SAVED
 from comet_graph.wrapping.signatures import describe_call
-from comet_graph.wrapping.subclasses import Bare, is_blind_to
+from comet_graph.wrapping.subclasses import is_blind_to
 
 PICKLE_VERSION = 1
-_FLOATS_VARY_AFTER = 4  # calls that needed a new capture
 _MOST_CAPTURES = 32  # such calls in a row
 _LARGE = 2**20  # a value's bytes
 _VALUES_AT_ONCE = 6  # at most, in a plain call without gradients
@@ -45,7 +43,6 @@ _NEVER_ENTERED = (
     "Train what `wrap` returned, and not the module that was passed to it"
 )
 _FIRST_PASSES: weakref.WeakSet[Pass] = weakref.WeakSet()  # of any wrapped module, while their autograd graphs live
-_NUMBERS = itertools.count()
 _SALTING = threading.Lock()
 
 
@@ -114,7 +111,7 @@ class Session:
         largest = self.swelling[way] * _elements(inputs)
         return largest >= _LARGE and _VALUES_AT_ONCE * largest > summary.held_bytes(self.manager)
 
-    def _step(self, net: nn.Module, way: Any, inputs: Sequence[Tensor], run: Callable[["Call"], Any]) -> Any:
+    def _step(self, net: nn.Module, way: Any, inputs: Sequence[Tensor], run: Callable[[Call], Any]) -> Any:
         with self.lock:
             graphs = len(self.planner.programs)
             with self._adding_up(way) if torch.is_grad_enabled() else contextlib.nullcontext():
@@ -140,7 +137,7 @@ class Session:
                 self._review(call, result)
         return result
 
-    def _review(self, call: "Call", result: Any) -> None:
+    def _review(self, call: Call, result: Any) -> None:
         is_one_graph = self.planner.is_whole and len(self.step[1]) == 1
         if isinstance(budget := self.settings.memory_budget, int) and not is_one_graph:
             self._check_held(budget)
@@ -169,6 +166,10 @@ class Session:
             ways.add(way)
         else:
             self.step, self.plain_bytes = (manager.steps, {way}), 0
+
+    @property
+    def has_stopped_capturing(self) -> bool:
+        return self.captures_in_a_row >= _MOST_CAPTURES
 
     def note_classes(self, net: nn.Module) -> None:
         classes = {type(part) for part in net.modules() if not isinstance(part, torch.jit.ScriptModule)}
@@ -245,95 +246,6 @@ class Session:
         session.manager.restore(data["state"])
         session.last_call = data["last_call"]
         return session
-
-
-class Call(capture.Listener):
-    """One call of a wrapped module, which may run several graphs."""
-
-    def __init__(self, session: Session, net: nn.Module, inputs: Sequence[Tensor]) -> None:
-        self.session, self.net = session, net
-        batch = next((x.shape[0] for x in inputs if x.dim() and not x.is_nested), 1)
-        self.current = Pass(session.manager, batch)
-        self.saved = SavedValues(self.current, session.settings.error_bounds)
-        self.floats_vary = session.captures >= _FLOATS_VARY_AFTER
-        self.trains = torch.is_grad_enabled()
-        self.number = next(_NUMBERS)
-        self.bare: Bare | None = None
-        self.graphs: list[capture.Graph] = []  # that have run
-
-    def wants(self, frame: Any) -> bool:
-        if self.session.captures_in_a_row >= _MOST_CAPTURES:
-            return False
-        return self.session.frames[self.trains].is_worthwhile(frame, self.number)
-
-    def note_captured(self, frame: Any, graphs: Sequence[capture.Graph]) -> None:
-        self.session.frames[self.trains].note(frame, graphs, self.number)
-
-    def run(self, target: nn.Module, function: Callable[..., Any], keys: Keys | None, args: Any, kwargs: Any) -> Any:
-        session, bare = self.session, Bare(args, kwargs)
-        if bare.classes and (way := (type(target), function, bare.classes)) not in session.declined:
-            self.bare = bare
-            try:
-                with self._running():
-                    return bare.restored(
-                        session.entry(target, function, bare.classes)(target, function, keys, *bare.call)
-                    )
-            except capture.Declined:
-                session.declined.add(way)
-                self.note_uncaptured("a tensor subclass is kept as it is, since the code reads it or breaks the graph")
-            finally:
-                self.bare = None
-        with self._running():
-            return session.entry(target, function)(target, function, keys, args, kwargs)
-
-    @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
-        token, reasons = SAVED.set(self.saved), len(self.session.uncaptured)
-        try:
-            with modes_restored(), capture.capturing(self):
-                yield
-        except Exception:
-            for reason in list(self.session.uncaptured)[reasons:]:
-                if reason.startswith(dynamo.FAILED):  # on a bad input, and it would never try that code again
-                    self.session.uncaptured.pop(reason, None)
-                    self.session.entries = {}
-            raise
-        finally:
-            SAVED.reset(token)
-
-    def run_graph(self, graph: capture.Graph, arguments: Sequence[Any]) -> Any:
-        self.graphs.append(graph)
-        if self.bare is None:
-            return self._run_graph(graph, arguments)
-        return self.bare.run(graph, arguments, lambda: self._run_graph(graph, arguments), self.note_uncaptured)
-
-    def _run_graph(self, graph: capture.Graph, arguments: Sequence[Any]) -> Any:
-        if graph.break_reason is not None:
-            self.note_uncaptured(graph.break_reason)
-        if not graph.is_whole and self.session.differentiates(self.net):  # autograd.grad always breaks the graph
-            self.note_uncaptured("the module's own code uses create_graph, so nothing is compressed")
-            self.saved.error_bounds = {"*": 0.0}
-            return graph.module(*arguments)
-        if self.current.exact and graph.inlined is not None:  # nothing would make up for the checkpoints
-            return graph.module(*arguments)
-        self.saved.collect(UNCAPTURED, arguments)
-        with self.session.lock:
-            program, budget = self.session.planner.program_for(graph, self.net, arguments, self.note_uncaptured)
-        if graph.tied:
-            arguments = [ties.shared(x) if i in graph.tied else x for i, x in enumerate(arguments)]
-        if graph.subclasses:
-            arguments = [
-                x.as_subclass(Tensor) if program and i in graph.subclasses else x for i, x in enumerate(arguments)
-            ]
-        if program is None or is_transformed():
-            results = graph.module(*arguments)
-        else:
-            results = program.run(Tape(program.edges, self.saved, True, budget, 1), arguments)
-        self.saved.collect(UNCAPTURED, results)
-        return results
-
-    def note_uncaptured(self, reason: str) -> None:
-        self.session.uncaptured[reason] = None
 
 
 def _elements(inputs: Sequence[Tensor]) -> int:

@@ -32,9 +32,7 @@ class Bare:
         self.classes = frozenset(map(type, self.originals.values()))
 
     def _strip(self, x: Any) -> Any:
-        if not isinstance(x, Tensor) or isinstance(x, nn.Parameter) or is_ordinary(type(x)):
-            return x
-        if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        if not _may_be_stripped(x):
             return x
         if id(x) not in self.twins:
             with torch._C.DisableTorchFunctionSubclass():
@@ -58,6 +56,19 @@ class Bare:
             complain(f"{key[1][0].__name__} is a tensor subclass with behaviour of its own. Plain tensors save more.")
             return graph.module(*given)
         return tuple(_dressed(y, [given[place] for place in own]) for y, own in zip(run(), carriers, strict=True))
+
+
+def _may_be_stripped(x: Any) -> bool:
+    if not isinstance(x, Tensor) or isinstance(x, nn.Parameter) or is_ordinary(type(x)):
+        return False
+    return type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def hinders_capture(x: Any) -> bool:
+    """Dynamo seldom gets through a `__torch_function__` of a subclass's own."""
+    return _may_be_stripped(x) and any(
+        "__torch_function__" in vars(cls) for cls in type(x).__mro__ if cls not in Tensor.__mro__
+    )
 
 
 def is_blind_to(classes: frozenset[type], graph: Graph) -> bool:

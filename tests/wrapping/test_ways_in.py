@@ -174,6 +174,15 @@ def test_a_subclass_is_left_at_the_door_only_if_nothing_can_tell(cls, kind, save
     assert saves == (not comet_graph.report(net).uncaptured) and (not saves or comet_graph.report(net).ratio > 2)
 
 
+def test_a_subclass_is_taken_off_for_each_block_if_the_graph_breaks():
+    module = Around(lambda s, h, d: s.body(d["image"] * h.sum().item()), body=convolutions())
+    x = torch.randn(4, 3, 24, 24).as_subclass(Tagged)
+    x.tag, net, rows = 7, comet_graph.wrap(module), torch.randn(1, 8)
+    got, want = net(rows, {"image": x}), module(rows, {"image": x})
+    assert got.tag == 7 and compressed(net) == {"body"} and "_compiled_call_impl" not in vars(module.body)
+    assert_close(got.as_subclass(torch.Tensor), want.as_subclass(torch.Tensor))
+
+
 def test_a_small_loss_is_not_captured_for_each_size():
     def loss(h, boxes):
         return sum((h[: len(box)] - box).abs().sum() for box in boxes if len(box) > boxes[0].sum().item())
