@@ -138,7 +138,8 @@ def new_entry(accepts: Callable[[Graph], bool] | None = None) -> Callable[..., A
 
     function = types.FunctionType(_enter.__code__.replace(co_name=f"wrapped_{next(_SERIAL)}"), globals())
     context = private("optimize")(backend, **_ISOLATED)
-    if (original := getattr(context, "callback", None)) is not None:
+    original: Any = getattr(context, "callback", None)
+    if original is not None:
         vars(convert)["_torchdynamo_orig_backend"] = original  # Dynamo follows these to the back end
         context.callback = convert
     elif accepts:  # Dynamo is switched off

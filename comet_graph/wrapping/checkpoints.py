@@ -31,7 +31,8 @@ def _checkpoint(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -
     is_reentrant = torch.is_grad_enabled() and (given is None or given.as_python_constant() in (True, None))
     if is_reentrant and not any(isinstance(x.realize(), tensor) and x.requires_grad for x in args[1:]):
         end_graph("A reentrant checkpoint has no input that needs a gradient")
-    _BEFORE.append(before := {})
+    before: dict[Any, list[Any]] = {}
+    _BEFORE.append(before)
     try:
         result = original(variable, tx, args, kwargs)
     finally:

@@ -61,7 +61,7 @@ class Doors:
         is_replay = torch._C._current_graph_task_id() >= 0
         if not tensors or is_replay or any(x.requires_grad and x.is_leaf for x in tensors):
             return False
-        own, frame = _codes_of(type(self.root)), inspect.currentframe()
+        own, frame = _codes_of(type(self.root)), inspect.currentframe()  # type: ignore[arg-type]
         while frame is not None:
             code = frame.f_code
             if code is _pass.__code__ or (code in own and frame.f_locals.get(code.co_varnames[0]) is self.root):

@@ -27,7 +27,7 @@ def of_graph(graph: fx.Graph) -> tuple[int, int]:
 
 
 def _saved_by(node: Any) -> Iterator[Any]:
-    for field, _ in kind_of(type(node)).fields:
+    for field, _ in kind_of(node.__class__).fields:
         with contextlib.suppress(RuntimeError):  # changed in place since
             yield from tree_leaves(getattr(node, "saved_tensors" if field == "tensors" else f"_saved_{field}", None))
 

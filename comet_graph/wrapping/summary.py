@@ -69,7 +69,7 @@ def _advice(call: str, place: str, reasons: Sequence[str] | None) -> str:
     return f"{call} in {place or 'forward'}, which no kernel covers. Put a checkpoint around that block."
 
 
-def _subclasses(cls: type) -> Iterator[Any]:
+def _subclasses(cls: Any) -> Iterator[Any]:
     for each in cls.__subclasses__():
         yield each
         yield from _subclasses(each)
