@@ -18,6 +18,7 @@ from wrap_cases import Around, captures, convolutions, decoder, distance, gradie
 
 import comet_graph
 from comet_graph import CometError, CometWarning
+from comet_graph.wrapping.stand_in import session_of
 
 
 def assert_same_step(net, plain, inputs):
@@ -227,7 +228,7 @@ def test_dynamo_is_left_as_it_was():
 
 
 def test_outputs_drops_the_others():
-    module, batch = decoder(vocab_size=4000, tie_word_embeddings=True), tokens(4, 256, 4000)
+    module, batch = decoder(vocab_size=8000, tie_word_embeddings=True), tokens(4, 256, 8000)
     net = comet_graph.wrap(module, outputs=["loss"])
     result, plain = net(**batch), module(**batch)
     assert type(result) is type(plain) and result.logits is None and result.past_key_values is None
@@ -317,7 +318,7 @@ def test_a_budget_is_planned_again_for_larger_inputs():
     for size in (24, 256):
         x = torch.randn(4, 3, size, size)
         gradients(net, x)
-        assert (comet_graph.report(net).ratio is not None) == (size == 256)
+    assert [len(plans) for plans in session_of(net).planner.programs.values()] == [1, 2]
     assert captures(net) == 2 and memory(net, x)[1] <= 24 * 2**20
 
 
