@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _WELL_OVER = 2.5  # times the target; one step measures no more closely
-_ALWAYS_ZERO = 1e-3  # per element, of a typical gradient's square: noise on a gradient that has nothing else
+# Per element, of a typical gradient's square: the noise on a gradient that has nothing else. That is usual for a bias
+# before a norm, and for a norm's scale that a later norm undoes, and the network's function doesn't depend on those.
+_ALWAYS_ZERO, _ALWAYS_ZERO_VECTOR = 1e-3, 3.0
 _SWAMPED_FACTOR = 1 / 16  # where noise hides how far there is to go
 _SPARED_GROUPS = 8  # keeping every value exactly at once might not fit
 # The first run; the one after the first probes, and after each round of them; and from then on every 256th.
@@ -25,6 +27,7 @@ class Sketch(NamedTuple):
 
     values: np.ndarray
     elements: int
+    is_vector: bool
 
     @property
     def energy(self) -> float:
@@ -97,9 +100,10 @@ class Verdict:
             if 2 * noise[name] < square:
                 self.shares[name] = noise[name] / variance
             else:
-                if name not in real:  # it may be a bias before a BatchNorm
-                    allowed = max(allowed, _ALWAYS_ZERO * typical * elements)
-                self.is_swamped |= not noise[name] <= allowed
+                floor = _ALWAYS_ZERO_VECTOR if first[name].is_vector else _ALWAYS_ZERO
+                least = 0.0 if name in real else floor * typical * elements
+                self.is_swamped |= not (least > allowed or noise[name] <= allowed)
+                allowed = max(allowed, least)
             self.allowed[name] = allowed
         self.load = self.load_between(first, second)
 

@@ -215,7 +215,8 @@ class Manager:
     def end_backward(self, probe: Probe | None) -> None:
         if self.trials is not None:
             coders = self.trials.choose({name: raw for name, (raw, _) in self.usage.items()})
-            self.bounds.update({name: replace(self.bounds[name], coder=coder) for name, coder in coders.items()})
+            for name in coders.keys() & self.bounds.keys():  # an audit may have given one up meanwhile
+                self.bounds[name] = replace(self.bounds[name], coder=coders[name])
             self.refit, self.trials = False, None
         if probe is not None and self.observer is not None:
             self.observer(probe.findings())

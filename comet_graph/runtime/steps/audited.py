@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from comet_graph.errors import CometError
 from comet_graph.runtime.bounds.audit import Sketch, Sketches
@@ -167,7 +167,7 @@ class _Audit:
 
         def note(name: str, leaf: Tensor) -> None:
             if leaf.grad is not None:
-                found[name], leaf.grad = (sketch(leaf.grad), leaf.numel()), None
+                found[name], leaf.grad = (sketch(leaf.grad), leaf.numel(), isinstance(leaf, nn.Parameter) and leaf.dim() < 2), None
 
         for position, leaf in leaves.items():
             if leaf.requires_grad:
@@ -180,7 +180,7 @@ class _Audit:
             scaled = [grad if self.scale == 1 else grad * self.scale for _, grad in starts]
             inputs = [leaf for leaf in leaves.values() if leaf.requires_grad]
             torch.autograd.backward([start for start, _ in starts], scaled, inputs=inputs)
-        sketches = {name: Sketch(x.cpu().double().numpy(), count) for name, (x, count) in found.items()}
+        sketches = {name: Sketch(x.cpu().double().numpy(), *form) for name, (x, *form) in found.items()}
         if self.scale == 1 and not (reseeded or spared or all(each.is_finite for each in sketches.values())):
             self.scale = _UNDER_OVERFLOW  # a loss scale that is too high is no fault of the codes
             return self._trial(grads, reseeded, spared)

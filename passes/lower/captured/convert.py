@@ -190,8 +190,6 @@ class _Converter:
         kernel = KERNELS[use.kernel](**use.attributes)
         if is_last and kernel.precision == "same" and use.kernel not in _PROMOTING:
             inputs[0] = x = self._cast(node, x, wanted)
-        if use.kernel == "dropout" and not example(node).is_cpu:  # there the draws follow the layout
-            inputs[0] = x = self.whole[use.inputs[0]]  # type: ignore[index]
         types = [self.types[value] for value in inputs if value is not None]
         shapes = [() if value is None else self.types[value].shape for value in inputs]
         shape = self.sizes.shape(example(node)) if is_last else tuple(kernel.output_shape(shapes))
