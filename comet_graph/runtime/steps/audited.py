@@ -167,7 +167,8 @@ class _Audit:
 
         def note(name: str, leaf: Tensor) -> None:
             if leaf.grad is not None:
-                found[name], leaf.grad = (sketch(leaf.grad), leaf.numel(), isinstance(leaf, nn.Parameter) and leaf.dim() < 2), None
+                is_vector = isinstance(leaf, nn.Parameter) and leaf.dim() < 2
+                found[name], leaf.grad = (sketch(leaf.grad), leaf.numel(), is_vector), None
 
         for position, leaf in leaves.items():
             if leaf.requires_grad:
