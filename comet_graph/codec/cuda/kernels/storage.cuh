@@ -7,5 +7,5 @@ struct Storage {
     u32* overflow;  // pinned host memory: the other chunks, from word `limit` on
     i64 limit;
 
-    DEVICE u32* at(i64 word) const { return word < limit ? room + word : overflow + (word - limit); }
+    DEVICE u32* at(i64 word) const { return (word < limit ? room : overflow - limit) + word; }
 };
