@@ -58,7 +58,7 @@ def test_version_1_still_opens(opening):
     wanted = gradients(plain, x)
     with comet_graph.exact(net):
         assert distance(gradients(net, x), wanted) < 1e-4
-    assert 1e-4 < distance(gradients(net, x), wanted) < 0.2
+    assert 1e-4 < distance(gradients(net, x), wanted) < 0.4
 
 
 def test_load_runs_no_code_and_warns_of_edits(folder, tmp_path):

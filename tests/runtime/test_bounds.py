@@ -43,9 +43,10 @@ def test_noise_policy_meets_its_share(tmp_path, make, share):
     for name, p in plain.named_parameters():
         error = sum((lossy[name] - exact[name]).square().sum() for lossy, exact in pairs) / len(pairs)
         shares += [error / torch.stack([exact[name] for _, exact in pairs]).var(0).sum()] if p.dim() == 4 else []
-    assert share / 10 < max(shares) < 2.5 * share
+    was_tightened = bool(manager_of(net).audits.limits)  # for a vector, which leaves the filters less noisy
+    assert share / (20 if was_tightened else 10) < max(shares) < 2.5 * share
     predicted = max(edge.predicted_noise or 0 for edge in comet_graph.report(net))
-    assert (0.5 if manager_of(net).audits.limits else 0.95) < predicted / share < 1.05
+    assert (0.5 if was_tightened else 0.95) < predicted / share < 1.05
 
 
 def test_a_norm_before_a_depthwise_layer_meets_its_share(tmp_path):

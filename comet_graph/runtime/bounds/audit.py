@@ -16,6 +16,7 @@ _WELL_OVER = 2.5  # times the target; one step measures no more closely
 # Per element, of a typical gradient's square: the noise on a gradient that has nothing else. That is usual for a bias
 # before a norm, and for a norm's scale that a later norm undoes, and the network's function doesn't depend on those.
 _ALWAYS_ZERO, _ALWAYS_ZERO_VECTOR = 1e-3, 3.0
+_FAINT = 0.1  # noise over square, from which such a scale's leftover, as from a rare clip, is judged by a typical one
 _SWAMPED_FACTOR = 1 / 16  # where noise hides how far there is to go
 _SPARED_GROUPS = 8  # keeping every value exactly at once might not fit
 # The first run; the one after the first probes, and after each round of them; and from then on every 256th.
@@ -99,6 +100,8 @@ class Verdict:
             allowed = _WELL_OVER * target * variance * _allowance(elements)
             if 2 * noise[name] < square:
                 self.shares[name] = noise[name] / variance
+                if first[name].is_vector and name not in real and noise[name] > _FAINT * square:
+                    allowed = max(allowed, target * typical * elements)
             else:
                 floor = _ALWAYS_ZERO_VECTOR if first[name].is_vector else _ALWAYS_ZERO
                 least = 0.0 if name in real else floor * typical * elements
