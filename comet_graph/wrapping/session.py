@@ -205,7 +205,8 @@ class Session:
         if summary.held_bytes(self.manager) > budget:
             warnings.warn(
                 f"This call holds more than the memory budget of {format_size(budget)}. It is captured in several "
-                "graphs, which can't share out a budget; `comet_graph.report` says why.",
+                "graphs, which share out a budget only once a call has shown their sizes, and code between them is "
+                "kept exactly; `comet_graph.report` says where it breaks.",
                 CometWarning,
                 stacklevel=2,
             )
