@@ -22,6 +22,7 @@ from comet_graph.settings import Settings
 
 FORMAT = "comet-graph plan"
 FORMAT_VERSION = 1
+_FINER_CODES = 1.4  # times the typical size, where the data calls for tight bounds
 _LISTED_AT_PEAK = 40
 
 
@@ -66,10 +67,14 @@ class Study:
         outside = [Timeline([f"forward {name}", f"backward {name}"], allocations)] * bool(self.uncaptured_bytes)
         return [each.timeline for each in self.lifetimes] + outside
 
+    def _cautious_peak(self, side: Timeline, batch: int) -> int:
+        """Too low an estimate is the costly mistake. A budget in bytes is enforced, whatever the codes take."""
+        return side.peak(batch, 1.0 if isinstance(self.settings.memory_budget, int) else _FINER_CODES)
+
     def largest_batch(self, side: Timeline, memory: int) -> int:
         if self.fixed_batch:
-            return self.batch * (self.job.total(side.peak(self.batch), self.batch) <= memory)
-        return self.job.largest_batch(side.peak, memory)
+            return self.batch * (self.job.total(self._cautious_peak(side, self.batch), self.batch) <= memory)
+        return self.job.largest_batch(lambda batch: self._cautious_peak(side, batch), memory)
 
     @collector_paused()
     def summary(self) -> dict[str, Any]:
@@ -123,9 +128,9 @@ class Study:
             summary["min"] = {"peak_bytes": other.planned.peak(self.batch)} | self._fit(other.planned, memory)
 
     def _fit(self, side: Timeline, memory: int) -> dict[str, Any]:
-        peak = side.peak(self.batch)
+        peak = self._cautious_peak(side, self.batch)
         return {
-            "allowance_bytes": self.job.allowance(peak),
+            "allowance_bytes": self.job.allowance(peak) + peak - side.peak(self.batch),
             "total_bytes": self.job.total(peak, self.batch),
             "fits": self.job.total(peak, self.batch) <= memory,
             "largest_batch": self.largest_batch(side, memory),

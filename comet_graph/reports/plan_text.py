@@ -103,7 +103,7 @@ def fit_rows(summary: Summary) -> list[tuple[str, str, str]]:
     """The parts of the total for both sides, then the verdict."""
     sides = summary["baseline"], summary["planned"]
     rows = [(label, *[format_size(summary["beside"][key])] * 2) for key, label in _parts(summary).items()]
-    sums = {"allowance_bytes": "allowance for CUDA"} if sides[0]["allowance_bytes"] else {}
+    sums = {"allowance_bytes": "allowance"} if any(side["allowance_bytes"] for side in sides) else {}
     for key, label in (sums | {"total_bytes": "total"}).items():
         rows.append((label, *(f"~{format_size(side[key])}" for side in sides)))
     rows.append(
@@ -134,8 +134,8 @@ def notes(summary: Summary) -> list[str]:
 
 def _advice(summary: Summary) -> list[str]:
     planned, memory, smallest = summary["planned"], summary["device_memory"], summary.get("min")
-    found = ["The allowance, for CUDA's context, fragmentation and the optimizer's update, is a guess."] * bool(
-        planned["allowance_bytes"]
+    found = ["The allowance for CUDA's context, fragmentation and the optimizer's update is a guess."] * bool(
+        summary["baseline"]["allowance_bytes"]
     )
     if planned["fits"]:
         return found

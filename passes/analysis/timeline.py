@@ -23,18 +23,18 @@ class Timeline:
     steps: Sequence[str]
     allocations: Sequence[Allocation]
 
-    def in_use(self, batch: int) -> np.ndarray:
+    def in_use(self, batch: int, code_growth: float = 1.0) -> np.ndarray:
         """Bytes during each step."""
         changes = np.zeros(len(self.steps) + 2)
         for allocation in self.allocations:
             if allocation.kind != "offloaded":
-                count = allocation.size(batch)
+                count = allocation.size(batch) * (code_growth if allocation.kind == "code" else 1)
                 changes[allocation.first] += count
                 changes[allocation.last + 1] -= count
         return changes.cumsum()[:-2]
 
-    def peak(self, batch: int) -> int:
-        return round(self.in_use(batch).max(initial=0))
+    def peak(self, batch: int, code_growth: float = 1.0) -> int:
+        return round(self.in_use(batch, code_growth).max(initial=0))
 
     def held(self, batch: int) -> int:
         end = len(self.steps) // 2
