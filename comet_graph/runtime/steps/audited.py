@@ -181,7 +181,7 @@ class _Audit:
             scaled = [grad if self.scale == 1 else grad * self.scale for _, grad in starts]
             inputs = [leaf for leaf in leaves.values() if leaf.requires_grad]
             torch.autograd.backward([start for start, _ in starts], scaled, inputs=inputs)
-        sketches = {name: Sketch(x.cpu().double().numpy(), *form) for name, (x, *form) in found.items()}
+        sketches = {name: Sketch(x.cpu().double().numpy(), n, vector) for name, (x, n, vector) in found.items()}
         if self.scale == 1 and not (reseeded or spared or all(each.is_finite for each in sketches.values())):
             self.scale = _UNDER_OVERFLOW  # a loss scale that is too high is no fault of the codes
             return self._trial(grads, reseeded, spared)

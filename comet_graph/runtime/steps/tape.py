@@ -162,9 +162,9 @@ class Tape:
         self.borrowed += run.borrowed
         if self.current.exact:
             return
-        node: Any
         for y in outputs:
-            if (node := y.grad_fn) is not None:
+            node: Any = y.grad_fn
+            if node is not None:
                 node.metadata[SEEN] = None  # a region stores its own values
                 if self.held is not None:
                     self.held.nodes.append(weakref.ref(node))
