@@ -9,7 +9,7 @@ from accuracy_images import Prepare
 from torch import Tensor, nn
 from torch.nn import functional
 
-from comet_graph.passes.analysis.costs import DEVICES
+from comet_graph.estimation.costs import DEVICES
 
 STEPS, SIDE, TEST_VOLUMES = 100, 32, 24
 SCANNER_NOISE = 0.2  # of the scan's standard deviation

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from comet_graph.api import export_onnx, load, rewrite
     from comet_graph.codec import compress, decompress
     from comet_graph.control import attach, compression_state, exact, launches, report, restore_compression
-    from comet_graph.estimation import estimate
+    from comet_graph.estimate_api import estimate
     from comet_graph.wrapping import wrap
 
 __all__ = [
@@ -35,7 +35,7 @@ _HOMES = {
     "api": ("export_onnx", "load", "rewrite"),
     "codec": ("compress", "decompress"),
     "control": ("attach", "compression_state", "exact", "launches", "report", "restore_compression"),
-    "estimation": ("estimate",),
+    "estimate_api": ("estimate",),
     "wrapping": ("wrap",),
 }
 

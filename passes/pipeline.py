@@ -17,8 +17,6 @@ from comet_graph.errors import faults_reported
 from comet_graph.ir import annotations, generic, origin
 from comet_graph.ir.editing import Editor, prune
 from comet_graph.ir.plan import Plan
-from comet_graph.passes.analysis.infer_sizes import infer_sizes
-from comet_graph.passes.analysis.tracing import Tracer
 from comet_graph.passes.lower.captured.attention_dropout import tile_attention_dropout
 from comet_graph.passes.lower.captured.convert import convert
 from comet_graph.passes.lower.onnx.assume_autocast import assume_autocast
@@ -46,6 +44,7 @@ from comet_graph.passes.prepare.find_dropout_masks import find_dropout_masks
 from comet_graph.passes.prepare.fold_constants import fold_constants
 from comet_graph.passes.prepare.free_batch import free_batch
 from comet_graph.passes.prepare.freeze_weights import freeze_weights
+from comet_graph.passes.prepare.infer_sizes import infer_sizes
 from comet_graph.passes.prepare.inline_branches import inline_branches
 from comet_graph.passes.prepare.lift_constants import lift_constants
 from comet_graph.passes.prepare.normalize_batch_norm import normalize_batch_norm
@@ -55,6 +54,7 @@ from comet_graph.passes.prepare.replace_classifier import replace_classifier
 from comet_graph.passes.prepare.resolve_sequences import resolve_sequences
 from comet_graph.passes.prepare.select_outputs import drop_unused, select_outputs
 from comet_graph.passes.prepare.simplify_nodes import simplify_nodes
+from comet_graph.passes.prepare.tracing import Tracer
 from comet_graph.passes.prepare.untie_weights import untie_weights
 from comet_graph.passes.prepare.upgrade_opset import upgrade_opset
 from comet_graph.passes.prepare.warn_folded_batch_norm import warn_folded_batch_norm

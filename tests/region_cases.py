@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from gradient_error import distance as distance
 
 import comet_graph
-from comet_graph.passes.analysis import costs
+from comet_graph.estimation import costs
 from comet_graph.passes.schedule import candidates, fit_budget
 from comet_graph.runtime import tiles as tile_sizes
 

@@ -35,7 +35,7 @@ def command(model: str, as_json: bool, page: Path | None, verbose: bool, **optio
 
     Nothing is run, so all sizes are estimates.
     """
-    from comet_graph.estimation import estimate
+    from comet_graph.estimate_api import estimate
     from comet_graph.reports.plan_text import plan_lines
 
     found = estimate(model, **given(options))

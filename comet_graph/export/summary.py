@@ -8,15 +8,15 @@ from typing import Any
 
 import onnx_ir as ir
 
+from comet_graph.estimation.baseline_memory import baseline_lifetimes
+from comet_graph.estimation.lifetimes import Lifetimes
+from comet_graph.estimation.planned_memory import planned_lifetimes
+from comet_graph.estimation.planned_tiles import planned_tiles
+from comet_graph.estimation.timeline import Allocation, Timeline, joined, placements
+from comet_graph.estimation.totals import Job
 from comet_graph.ir import annotations, origin
 from comet_graph.ir.annotations import Role
 from comet_graph.ir.plan import Plan, Point, size
-from comet_graph.passes.analysis.baseline_memory import baseline_lifetimes
-from comet_graph.passes.analysis.lifetimes import Lifetimes
-from comet_graph.passes.analysis.planned_memory import planned_lifetimes
-from comet_graph.passes.analysis.planned_tiles import planned_tiles
-from comet_graph.passes.analysis.timeline import Allocation, Timeline, joined, placements
-from comet_graph.passes.analysis.totals import Job
 from comet_graph.passes.pipeline import collector_paused
 from comet_graph.settings import Settings
 

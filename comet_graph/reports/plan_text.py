@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from comet_graph.passes.analysis.totals import WEIGHTS_ADVICE
+from comet_graph.estimation.totals import WEIGHTS_ADVICE
 from comet_graph.reports.text import counted, paragraph, table, times
 from comet_graph.sizes import format_size
 

@@ -12,6 +12,8 @@ import torch
 import comet_graph
 from comet_graph import api
 from comet_graph.errors import CometError
+from comet_graph.estimation.planned_memory import planned_lifetimes
+from comet_graph.estimation.totals import Job
 from comet_graph.export.folder import read_folder
 from comet_graph.importers import CAFFE_SUFFIXES
 from comet_graph.importers.caffe.data import FIRST_INPUT
@@ -21,8 +23,6 @@ from comet_graph.ir.editing import prune
 from comet_graph.ir.generic.attributes import TORCH_TYPES
 from comet_graph.ir.plan import size
 from comet_graph.ir.queries import vocabulary
-from comet_graph.passes.analysis.planned_memory import planned_lifetimes
-from comet_graph.passes.analysis.totals import Job
 from comet_graph.passes.pipeline import make_plan
 from comet_graph.recipe import Feed, get_recipe
 from comet_graph.runtime.network import Network

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
+from comet_graph.estimation.planned_memory import planned_lifetimes
 from comet_graph.ir.plan import Plan
-from comet_graph.passes.analysis.planned_memory import planned_lifetimes
 from comet_graph.passes.lower.captured.calls import example, name_of, storage_of, tensors_of
 from comet_graph.passes.lower.captured.effects import Effects
 from comet_graph.wrapping.dynamo import corrects, end_graph, private

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from comet_graph.errors import CometError
-from comet_graph.passes.analysis.totals import Job, Weights
+from comet_graph.estimation.totals import Job, Weights
 from comet_graph.settings import Settings
 
 

@@ -15,8 +15,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from comet_graph.passes.analysis.timeline import Allocation, Timeline
-from comet_graph.passes.analysis.unfolding import is_unfolded, unfolded_elements
+from comet_graph.estimation.timeline import Allocation, Timeline
+from comet_graph.estimation.unfolding import is_unfolded, unfolded_elements
 from comet_graph.wrapping.shapes import as_fakes, autocasting, on_shapes_alone
 
 _aten = torch.ops.aten

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from comet_graph.errors import CometError
+from comet_graph.estimation.totals import Job
 from comet_graph.export.summary import Study
 from comet_graph.ir import annotations
 from comet_graph.ir.plan import Plan, is_kernel
-from comet_graph.passes.analysis.totals import Job
 from comet_graph.passes.schedule.shared_budget import share_budget
 from comet_graph.settings import SMALLEST, Settings
 from comet_graph.wrapping.examples import example_call

@@ -9,8 +9,8 @@ import torch
 from comet_graph.errors import CometError, first_line
 from comet_graph.ir import generic
 from comet_graph.ir.queries import RANDOM, data_values, describe, is_float
-from comet_graph.passes.analysis.tracing import MOST_REAL_ELEMENTS, Trace, Tracer, real_tensor, torch_dtype
 from comet_graph.passes.prepare.choose_example import Example
+from comet_graph.passes.prepare.tracing import MOST_REAL_ELEMENTS, Trace, Tracer, real_tensor, torch_dtype
 
 # With the batch first in their inputs and outputs, these can't mix samples, so running them would prove nothing.
 _ROW_BY_ROW = frozenset(

@@ -13,9 +13,9 @@ import torch
 
 from comet_graph.ir.editing import Before
 from comet_graph.ir.queries import array_of, data_values, describe, operand, optional_operand
-from comet_graph.passes.analysis.tracing import Tracer
 from comet_graph.passes.prepare.batch_check import BatchError, compute
 from comet_graph.passes.prepare.choose_example import Example
+from comet_graph.passes.prepare.tracing import Tracer
 
 GROWTH = 7  # few layer sizes are a multiple of it by chance
 # Operators whose inputs line up from the last dimension.

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import onnx_ir as ir
 
 from comet_graph.errors import CometError
-from comet_graph.passes.analysis.tracing import ShapeError, Trace, Tracer
 from comet_graph.passes.prepare.batch_axes import declared, guess_batch_axes, is_free, symbol
+from comet_graph.passes.prepare.tracing import ShapeError, Trace, Tracer
 
 Given = dict[ir.Value, tuple[int, ...]]
 

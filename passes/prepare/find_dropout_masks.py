@@ -9,7 +9,7 @@ import onnx_ir as ir
 from comet_graph.ir.builder import define_drop_path
 from comet_graph.ir.editing import Before, replace
 from comet_graph.ir.queries import made_by, nodes_of, operand
-from comet_graph.passes.analysis.tracing import Trace
+from comet_graph.passes.prepare.tracing import Trace
 
 _UNIFORM = ("RandomUniform", "RandomUniformLike")
 

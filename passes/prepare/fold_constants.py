@@ -5,8 +5,8 @@ import torch
 
 from comet_graph.ir.annotations import Role, role
 from comet_graph.ir.editing import add_constant, prune, replace
-from comet_graph.passes.analysis.infer_sizes import has_open_sizes
-from comet_graph.passes.analysis.tracing import Trace
+from comet_graph.passes.prepare.infer_sizes import has_open_sizes
+from comet_graph.passes.prepare.tracing import Trace
 
 MOST_FOLDED_ELEMENTS = 4096
 # These only pick and join dimensions, so a result that is equal in all traces holds no batch size.

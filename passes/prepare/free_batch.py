@@ -8,11 +8,11 @@ import onnx_ir as ir
 from comet_graph.errors import CometError
 from comet_graph.ir import annotations
 from comet_graph.ir.editing import prune
-from comet_graph.passes.analysis.tracing import ShapeError, Tracer
 from comet_graph.passes.prepare.batch_axes import BatchAxes, guess_batch_axes, symbol
 from comet_graph.passes.prepare.batch_check import BatchError, check_samples_are_independent
 from comet_graph.passes.prepare.batch_repair import Repair
 from comet_graph.passes.prepare.choose_example import Example, Given
+from comet_graph.passes.prepare.tracing import ShapeError, Tracer
 
 
 def free_batch(model: ir.Model, tracer: Tracer, example: Example, given: Given) -> Example:

@@ -8,8 +8,8 @@ import onnx_ir as ir
 from comet_graph.errors import CometError
 from comet_graph.ir.editing import add_initializer, prune, replace
 from comet_graph.ir.queries import array_of, nodes_of, operand
-from comet_graph.passes.analysis.tracing import Trace, Tracer, taken_branch
 from comet_graph.passes.prepare.choose_example import Given, choose_example
+from comet_graph.passes.prepare.tracing import Trace, Tracer, taken_branch
 
 
 def inline_branches(graph: ir.Graph, given: Given) -> None:

@@ -10,8 +10,8 @@ import torch
 from comet_graph.ir.annotations import Role, role
 from comet_graph.ir.editing import set_array
 from comet_graph.ir.queries import LAYOUT, array_of, nodes_of, operand
-from comet_graph.passes.analysis.tracing import Trace
 from comet_graph.passes.prepare.filter_banks import designed_filter
+from comet_graph.passes.prepare.tracing import Trace
 from comet_graph.passes.prepare.weight_uses import LINEAR, NORMS, RECURRENT, Kind, Use, WeightUses
 
 _FILL = {Kind.BIAS: 0.0, Kind.SCALE: 1.0, Kind.SLOPE: 0.25, Kind.MEAN: 0.0, Kind.VARIANCE: 1.0}

@@ -9,8 +9,8 @@ from comet_graph.errors import CometError
 from comet_graph.ir.annotations import Role, role, set_role
 from comet_graph.ir.editing import Before, set_array
 from comet_graph.ir.queries import LAYOUT, array_of, data_values, describe, made_by, operand, optional_operand
-from comet_graph.passes.analysis.tracing import ShapeError, Shapes, Trace, Tracer
 from comet_graph.passes.prepare.reinitialize import normal
+from comet_graph.passes.prepare.tracing import ShapeError, Shapes, Trace, Tracer
 
 _LAYERS = ("Gemm", "MatMul", "Conv", "ConvTranspose")
 _AFTER_THE_LAYER = LAYOUT | {

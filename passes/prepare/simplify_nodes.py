@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from comet_graph.ir.editing import Before, replace, set_inputs
 from comet_graph.ir.queries import nodes_of, operand
-from comet_graph.passes.analysis.tracing import Trace
+from comet_graph.passes.prepare.tracing import Trace
 from comet_graph.passes.prepare.upgrade_opset import FLATTENS
 
 

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from comet_graph.estimation.costs import Cost, Prices, device_of, total
+from comet_graph.estimation.planned_memory import outside_tiles
+from comet_graph.estimation.planned_tiles import Cutter, Tiles
+from comet_graph.estimation.region_work import RegionWork
 from comet_graph.ir.plan import Choice, Plan, Point, is_kernel, size
-from comet_graph.passes.analysis.costs import Cost, Prices, device_of, total
-from comet_graph.passes.analysis.planned_memory import outside_tiles
-from comet_graph.passes.analysis.planned_tiles import Cutter, Tiles
-from comet_graph.passes.analysis.region_work import RegionWork
 from comet_graph.passes.schedule.choose_actions import finish, first_choices
 from comet_graph.passes.schedule.choose_tiles import remade_norms
 from comet_graph.passes.schedule.form_regions import form_regions

@@ -9,9 +9,9 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
+from comet_graph.estimation.costs import device_of
 from comet_graph.ir import annotations
 from comet_graph.ir.plan import Plan, is_kernel, kernel_of, present, redefine_kernel, size, step_of
-from comet_graph.passes.analysis.costs import device_of
 from comet_graph.runtime.kernels.norms import LiveNorm
 from comet_graph.runtime.tiles import cuts_for, least_tile_bytes
 

@@ -12,12 +12,12 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 from comet_graph.errors import CometError
+from comet_graph.estimation.checkpointing import alternatives
+from comet_graph.estimation.planned_memory import planned_lifetimes
+from comet_graph.estimation.timeline import Timeline
+from comet_graph.estimation.totals import largest
 from comet_graph.ir import annotations
 from comet_graph.ir.plan import Plan, size
-from comet_graph.passes.analysis.checkpointing import alternatives
-from comet_graph.passes.analysis.planned_memory import planned_lifetimes
-from comet_graph.passes.analysis.timeline import Timeline
-from comet_graph.passes.analysis.totals import largest
 from comet_graph.passes.schedule.candidates import Candidate, Option, candidates, offloading
 from comet_graph.runtime.tiles import least_tile_bytes
 from comet_graph.settings import SMALLEST

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import networkx as nx
 import onnx_ir as ir
 
+from comet_graph.estimation.blocks import residual_blocks
 from comet_graph.ir import annotations
 from comet_graph.ir.plan import Plan, Unit, is_kernel, kernel_of, present, step_of
-from comet_graph.passes.analysis.blocks import residual_blocks
 from comet_graph.passes.schedule.choose_tiles import TileSizes
 from comet_graph.runtime.kernels.norms import LiveNorm
 from comet_graph.runtime.kernels.weighted import Weighted

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from comet_graph.estimation.blocks import is_layer, mixes_tokens, residual_blocks
+from comet_graph.estimation.costs import Cost, Prices, total
+from comet_graph.estimation.region_work import UNFUSED_NORM_PASSES, RegionWork
 from comet_graph.ir.plan import Choice, Plan, elements, is_kernel, kernel_of, size
 from comet_graph.ir.queries import is_float
-from comet_graph.passes.analysis.blocks import is_layer, mixes_tokens, residual_blocks
-from comet_graph.passes.analysis.costs import Cost, Prices, total
-from comet_graph.passes.analysis.region_work import UNFUSED_NORM_PASSES, RegionWork
 from comet_graph.passes.schedule.choose_actions import has_own_bound
 from comet_graph.passes.schedule.choose_tiles import TileSizes
 from comet_graph.passes.schedule.form_regions import sliced_inputs

@@ -5,9 +5,9 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
+from comet_graph.estimation.planned_memory import planned_lifetimes
+from comet_graph.estimation.timeline import Timeline, joined
 from comet_graph.ir.plan import Plan
-from comet_graph.passes.analysis.planned_memory import planned_lifetimes
-from comet_graph.passes.analysis.timeline import Timeline, joined
 from comet_graph.passes.schedule.fit_budget import RESERVE
 from comet_graph.runtime.spec import DERIVED
 

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from comet_graph.estimation.planned_memory import planned_lifetimes
 from comet_graph.ir.plan import Plan, Unit, is_kernel, kernel_of, present
-from comet_graph.passes.analysis.planned_memory import planned_lifetimes
 from comet_graph.passes.schedule.choose_actions import is_available
 from comet_graph.passes.schedule.form_regions import sliced_inputs
 from comet_graph.runtime.spec import DERIVED, Region

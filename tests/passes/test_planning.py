@@ -8,7 +8,7 @@ from region_cases import Twin, distance, gradients, loss_of, resnet, squeeze_exc
 
 import comet_graph
 from comet_graph import api
-from comet_graph.passes.analysis.planned_tiles import planned_tiles
+from comet_graph.estimation.planned_tiles import planned_tiles
 from comet_graph.passes.pipeline import make_plan
 from comet_graph.runtime.storage.spill import SpillStore
 from comet_graph.sizes import parse_size

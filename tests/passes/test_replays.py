@@ -11,11 +11,11 @@ from torch import nn
 from wrap_cases import memory
 
 import comet_graph
+from comet_graph.estimation.blocks import residual_blocks
+from comet_graph.estimation.planned_memory import planned_lifetimes
+from comet_graph.estimation.planned_tiles import planned_tiles
 from comet_graph.ir.plan import Choice
 from comet_graph.passes import pipeline
-from comet_graph.passes.analysis.blocks import residual_blocks
-from comet_graph.passes.analysis.planned_memory import planned_lifetimes
-from comet_graph.passes.analysis.planned_tiles import planned_tiles
 from comet_graph.passes.schedule.verify_plan import plan_problems
 from comet_graph.runtime.spec import Edge
 

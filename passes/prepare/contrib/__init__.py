@@ -13,11 +13,11 @@ import onnx_ir as ir
 from comet_graph.ir import generic
 from comet_graph.ir.editing import prune
 from comet_graph.ir.queries import attributes_of, is_used
-from comet_graph.passes.analysis.tracing import ShapeError, Tracer
 from comet_graph.passes.prepare.choose_example import Given, candidate_examples, no_example_fits
 from comet_graph.passes.prepare.contrib import attention, layers, norms
 from comet_graph.passes.prepare.contrib.expansion import USE_THE_ORIGINAL, Expansion
 from comet_graph.passes.prepare.select_outputs import STAYS
+from comet_graph.passes.prepare.tracing import ShapeError, Tracer
 
 Rule = Callable[..., Any]
 

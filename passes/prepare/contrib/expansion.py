@@ -8,7 +8,7 @@ import onnx_ir as ir
 from comet_graph.errors import CometError
 from comet_graph.ir.editing import Before
 from comet_graph.ir.queries import describe, opset
-from comet_graph.passes.analysis.tracing import Trace, Tracer
+from comet_graph.passes.prepare.tracing import Trace, Tracer
 
 Value = ir.Value
 Results = tuple[Value | None, ...]  # None for an output that only training runtimes ask for

@@ -5,11 +5,11 @@ from functools import partial
 
 import onnx_ir as ir
 
+from comet_graph.estimation.lifetimes import Lifetimes
+from comet_graph.estimation.planned_tiles import planned_tiles
+from comet_graph.estimation.region_work import RegionWork
+from comet_graph.estimation.timeline import Sizer
 from comet_graph.ir.plan import Plan, elements, size
-from comet_graph.passes.analysis.lifetimes import Lifetimes
-from comet_graph.passes.analysis.planned_tiles import planned_tiles
-from comet_graph.passes.analysis.region_work import RegionWork
-from comet_graph.passes.analysis.timeline import Sizer
 from comet_graph.runtime.spec import Edge
 from comet_graph.runtime.steps.schedule import Schedule
 

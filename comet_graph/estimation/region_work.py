@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from comet_graph.estimation.costs import Cost, Prices, total
+from comet_graph.estimation.lifetimes import cast_weight_bytes
+from comet_graph.estimation.planned_tiles import Tiles
+from comet_graph.estimation.unfolding import unfolded_bytes
+from comet_graph.estimation.working_set import BackwardWalk, Changes, forward_changes, fused_steps, runs_again
 from comet_graph.ir import annotations
 from comet_graph.ir.plan import Plan, Unit, elements, kernel_of, size
-from comet_graph.passes.analysis.costs import Cost, Prices, total
-from comet_graph.passes.analysis.lifetimes import cast_weight_bytes
-from comet_graph.passes.analysis.planned_tiles import Tiles
-from comet_graph.passes.analysis.unfolding import unfolded_bytes
-from comet_graph.passes.analysis.working_set import BackwardWalk, Changes, forward_changes, fused_steps, runs_again
 from comet_graph.runtime.kernels.norms import LiveNorm
 from comet_graph.runtime.kernels.tied_loss import TiedCrossEntropy
 from comet_graph.runtime.steps.schedule import Schedule

@@ -7,9 +7,9 @@ import onnx_ir as ir
 import torch
 
 from comet_graph.ir import annotations
-from comet_graph.passes.analysis.tracing import ShapeError, Trace, Tracer
 from comet_graph.passes.prepare.batch_axes import declared, is_free, symbol
 from comet_graph.passes.prepare.choose_example import Example
+from comet_graph.passes.prepare.tracing import ShapeError, Trace, Tracer
 
 PROBES = (2, 3, 11)  # two points give the line, and the third checks it. Size 1 would broadcast and squeeze.
 _INVENTED_SYMBOL = re.compile(r"unk_.*|.*dynamic.*|[su]\d+|.*_dim_?\d+", re.IGNORECASE)

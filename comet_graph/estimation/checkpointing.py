@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from comet_graph.estimation.baseline_memory import baseline_lifetimes
+from comet_graph.estimation.blocks import is_layer, residual_blocks
+from comet_graph.estimation.costs import Prices, total
+from comet_graph.estimation.timeline import Allocation, Timeline
 from comet_graph.ir.plan import Plan, Point
-from comet_graph.passes.analysis.baseline_memory import baseline_lifetimes
-from comet_graph.passes.analysis.blocks import is_layer, residual_blocks
-from comet_graph.passes.analysis.costs import Prices, total
-from comet_graph.passes.analysis.timeline import Allocation, Timeline
 
 _LAYERS = 2  # in a block that has no shortcut
 _CHUNKS = 8  # of a language model's logits

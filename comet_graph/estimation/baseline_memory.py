@@ -4,10 +4,10 @@ from functools import partial
 
 import onnx_ir as ir
 
+from comet_graph.estimation.lifetimes import Lifetimes, cast_weight_bytes
+from comet_graph.estimation.unfolding import unfolded_bytes
 from comet_graph.ir import annotations
 from comet_graph.ir.plan import Plan, Unit, elements, is_kernel, kernel_of, present, size, step_of
-from comet_graph.passes.analysis.lifetimes import Lifetimes, cast_weight_bytes
-from comet_graph.passes.analysis.unfolding import unfolded_bytes
 
 
 def baseline_lifetimes(plan: Plan) -> Lifetimes:

@@ -10,9 +10,9 @@ from functools import cached_property, partial
 import networkx as nx
 import onnx_ir as ir
 
+from comet_graph.estimation.timeline import Allocation, Sizer, Timeline
 from comet_graph.ir import annotations, generic
 from comet_graph.ir.plan import Plan, Unit, elements, is_kernel, kernel_of, present, size
-from comet_graph.passes.analysis.timeline import Allocation, Sizer, Timeline
 
 OPAQUE_BITS = 6.0  # per element of what an opaque call saves and the runtime compresses
 

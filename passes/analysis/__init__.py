@@ -1,1 +1,0 @@
-"""Works out sizes, lifetimes and memory without running anything at full size."""
