@@ -1,72 +1,130 @@
-"""Does compression cost accuracy? Paired training runs from scratch on Fashion-MNIST.
+"""Does compression cost accuracy? Paired runs of `comet_graph.wrap` beside plain PyTorch.
 
-    python benchmarks/accuracy.py FOLDER_WITH_IDX_FILES
+    python benchmarks/accuracy.py cifar_branch --cifar FOLDER --seeds 20
+    python benchmarks/accuracy.py vit resnet18 unet lora finetune --fashion FOLDER_WITH_IDX_FILES
 
-Each finished run is added to OUT/data/accuracy.jsonl and never repeated, so the command can be stopped and resumed.
-It ends by printing a table of all runs in that file and plotting them under OUT/images.
+Runs with the same seed share their initial weights and their data order. Each finished run is added to
+OUT/accuracy.jsonl and never repeated, so the command can be stopped and resumed. `unet` needs nilearn.
 """
 
 import argparse
-import contextlib
+import functools
 import itertools
 import json
+import statistics
+import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-from accuracy_output import plot, table
-from accuracy_training import LEARNING_RATES, Split, read_data, run
-from accuracy_zeros import lost_zeros
+import torch
+from accuracy_tasks import cifar, fashion, text, volumes
+from scipy import stats
+from torch import nn
 
-# The options for `rewrite`. None is plain PyTorch.
-POLICIES: dict[str, dict[str, Any] | None] = {"plain": None, "noise": {}, "comet": {"policy": "comet"}}
-EXPERIMENTS: dict[str, dict[str, Any] | None] = {
-    "comet-0.02": {"policy": "comet", "momentum_share": 0.02},
-    "comet-0.05": {"policy": "comet", "momentum_share": 0.05},
-    "zeros-lost": {"policy": "comet"},
-    "masks-lost": {"policy": "comet"},
+import comet_graph
+from comet_graph.runtime.bounds import allocation
+from comet_graph.runtime.storage.bound import LOOSEST, LOOSEST_BELOW
+
+# The options for `wrap`. `lossless` differs from plain only in rounding, so it shows what chance alone does.
+# `tenfold` magnifies what the noise does, until it stands out from chance. Its bounds may pass their usual limits.
+VARIANTS: dict[str, dict[str, Any] | None] = {
+    "plain": None,
+    "default": {},
+    "min": {"memory_budget": "min"},
+    "lossless": {"policy": "lossless"},
+    "tenfold": {"noise_share": 0.3},
 }
-EXPERIMENT_NETWORK = "fashion_cnn"
-VARIANTS = POLICIES | EXPERIMENTS
+TASKS = {
+    "cifar": cifar.whole,
+    "cifar_branch": cifar.branch,
+    "resnet18": fashion.resnet18,
+    "vit": fashion.vit,
+    "unet": volumes.unet,
+    "lora": text.lora,
+    "finetune": text.finetune,
+}
+FOLDERS = {"cifar": "cifar", "cifar_branch": "cifar", "resnet18": "fashion", "vit": "fashion"}
+Run = dict[str, Any]
 
 
-def run_variant(network: str, variant: str, seed: int, epochs: int, train: Split, test: Split) -> dict[str, Any]:
-    with contextlib.ExitStack() as stack:
-        if variant in ("zeros-lost", "masks-lost"):
-            stack.enter_context(lost_zeros(seed, in_masks=variant == "masks-lost"))
-        return run(network, VARIANTS[variant], seed, epochs, train, test)
+def run(task: str, variant: str, seed: int, arguments: argparse.Namespace) -> Run:
+    train: Any = TASKS[task]
+    if task in FOLDERS:
+        train = functools.partial(train, getattr(arguments, FOLDERS[task]))
+    options, wrapped = VARIANTS[variant], []
+
+    def prepare(module: nn.Module, example: Any, **more: Any) -> nn.Module:
+        if options is None:
+            return module
+        wrapped.append(comet_graph.wrap(module, example, **options, **more))
+        return wrapped[0]
+
+    torch.manual_seed(seed)
+    begun = time.process_time()
+    factor = 4 if variant == "tenfold" else 1
+    with mock.patch.multiple(allocation, LOOSEST=factor * LOOSEST, LOOSEST_BELOW=factor * LOOSEST_BELOW):
+        found = {key: round(value, 4) for key, value in train(prepare, seed).items()}
+    ratio = comet_graph.report(wrapped[0]).ratio if wrapped else None
+    return found | {"ratio": ratio and round(ratio, 1), "seconds": round(time.process_time() - begun)}
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--out", type=Path, default=Path("build/accuracy"))
-    parser.add_argument("--networks", nargs="+", choices=LEARNING_RATES, default=list(LEARNING_RATES))
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--epochs", type=int, default=1)
-    return parser.parse_args()
+def interval(changes: Sequence[float], digits: int, unit: str = "") -> str:
+    """The mean and its 95% interval, by Student's t."""
+    mean = f"{statistics.fmean(changes):+.{digits}f}{unit}"
+    if len(changes) < 2:
+        return mean
+    return f"{mean} ± {stats.t.ppf(0.975, len(changes) - 1) * stats.sem(changes):.{digits}f}{unit}"
+
+
+def table(runs: Sequence[Run]) -> str:
+    rows = [["Task", "Variant", "Seeds", "Mean", "Against plain", "Loss against plain", "Codec ratio"], ["---"] * 7]
+    for task, variant in itertools.product(TASKS, VARIANTS):
+        own, plain = (
+            {run["seed"]: run for run in runs if (run["task"], run["variant"]) == (task, name)}
+            for name in (variant, "plain")
+        )
+        if not own:
+            continue
+        pairs = [(run, plain[seed]) for seed, run in own.items() if seed in plain and variant != "plain"]
+        scores = loss = ""
+        if pairs:
+            loss = interval([a["loss"] - b["loss"] for a, b in pairs], 4)
+            scores = interval([a["score"] - b["score"] for a, b in pairs], 2)
+        if pairs and task in ("lora", "finetune"):
+            scores = interval([100 * (a["score"] / b["score"] - 1) for a, b in pairs], 2, "%")
+        ratios = [run["ratio"] for run in own.values() if run["ratio"]]
+        ratio = f"{statistics.fmean(ratios):.1f}×" if ratios else ""
+        mean = statistics.fmean(run["score"] for run in own.values())
+        rows.append([f"`{task}`", f"`{variant}`", str(len(own)), f"{mean:.2f}", scores, loss, ratio])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def main() -> None:
-    arguments = parse_arguments()
-    train, test = read_data(arguments.data)
-    file = arguments.out / "data" / "accuracy.jsonl"
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("tasks", nargs="+", choices=TASKS)
+    parser.add_argument("--cifar", type=Path, help="holds train/CLASS/*.jpg and test/CLASS/*.jpg")
+    parser.add_argument("--fashion", type=Path)
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=["plain", "default"])
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--out", type=Path, default=Path("build"))
+    arguments = parser.parse_args()
+    for task, folder in FOLDERS.items():
+        if task in arguments.tasks and getattr(arguments, folder) is None:
+            parser.error(f"{task} needs --{folder}")
+    file = arguments.out / "accuracy.jsonl"
     file.parent.mkdir(parents=True, exist_ok=True)
     file.touch()
     runs = [json.loads(line) for line in file.read_text().splitlines()]
-    runs = [done for done in runs if done["epochs"] == arguments.epochs]
-    for seed, network, variant in itertools.product(range(arguments.seeds), arguments.networks, arguments.variants):
-        key = {"network": network, "variant": variant, "seed": seed, "epochs": arguments.epochs}
-        is_wanted = variant in POLICIES or network == EXPERIMENT_NETWORK
-        if not is_wanted or any(key.items() <= done.items() for done in runs):
-            continue
-        runs.append(key | run_variant(network, variant, seed, arguments.epochs, train, test))
-        with file.open("a") as stream:
-            print(json.dumps(runs[-1]), file=stream)
-        print(f"{network}, {variant}, seed {seed}: {runs[-1]['accuracy']}%", flush=True)
-    print(table(runs, list(VARIANTS)))
-    panels = [(network, list(POLICIES)) for network in LEARNING_RATES] + [(EXPERIMENT_NETWORK, ["comet", *EXPERIMENTS])]
-    plot(runs, panels, arguments.out / "images" / "accuracy.png")
+    for seed, task, variant in itertools.product(range(arguments.seeds), arguments.tasks, arguments.variants):
+        key = {"task": task, "variant": variant, "seed": seed}
+        if not any(key.items() <= done.items() for done in runs):
+            runs.append(key | run(task, variant, seed, arguments))
+            with file.open("a") as stream:
+                print(json.dumps(runs[-1]), file=stream)
+            print(runs[-1], flush=True)
+    print(table(runs))
 
 
 if __name__ == "__main__":

@@ -5,11 +5,11 @@ from dataclasses import replace
 from unittest import mock
 
 import torch
-from accuracy_images import Prepare
 from torch import Tensor, nn
 from torch.nn import functional
 
 from comet_graph.estimation.costs import DEVICES
+from accuracy_tasks import Prepare, Result
 
 STEPS, SIDE, TEST_VOLUMES = 100, 32, 24
 SCANNER_NOISE = 0.2  # of the scan's standard deviation
@@ -65,7 +65,7 @@ def cubes(count: int, seed: int, half: int) -> list[tuple[Tensor, Tensor]]:
     return found
 
 
-def unet(prepare: Prepare, seed: int) -> dict[str, float]:
+def unet(prepare: Prepare, seed: int) -> Result:
     train, test = cubes(STEPS, seed, half=0), cubes(TEST_VOLUMES, 0, half=1)
     with mock.patch.dict(DEVICES, cpu=replace(DEVICES["cpu"], cache=TILE_BYTES, least_tile=TILE_BYTES, launch=0)):
         net = prepare(UNet(), train[0][0])

@@ -5,14 +5,15 @@ import tempfile
 from pydoc_data.topics import topics
 
 import torch
-from accuracy_images import Prepare
 from torch import Tensor
+
+from accuracy_tasks import Prepare, Result
 
 MODEL = "distilbert/distilgpt2"
 STEPS, BATCH, LENGTH, TEST_ROWS = 24, 2, 64, 16
 
 
-def lora(prepare: Prepare, seed: int) -> dict[str, float]:
+def lora(prepare: Prepare, seed: int) -> Result:
     import peft
     import transformers
 
@@ -51,3 +52,6 @@ def lora(prepare: Prepare, seed: int) -> dict[str, float]:
 
 def example(ids: Tensor) -> dict[str, Tensor]:
     return {"input_ids": ids, "labels": ids}
+
+
+finetune = lora
