@@ -17,7 +17,7 @@ import comet_graph
 
 WIDTH = 32
 MOST_SHARE = 0.15  # the target is 0.03, and a few batches measure no more closely
-WARM_STEPS, JUDGED_STEPS = 6, 8
+WARM_STEPS, JUDGED_STEPS, LONG_RUN = 6, 8, 100
 
 
 class Part(nn.Module):
@@ -159,30 +159,34 @@ class Case:
         self.loss(net(x.to(dtype), padding), target.to(dtype)).backward()
         return {name: w.grad.double() for name, w in net.named_parameters() if w.grad is not None and w.dim() > 1}
 
-    def judged(self, net):
+    def judged(self, net, steps):
         """By weight, the gradients of the steps after the bounds have settled."""
-        found = [self.gradients(net, step) for step in range(WARM_STEPS + JUDGED_STEPS)][WARM_STEPS:]
+        found = [self.gradients(net, step) for step in range(WARM_STEPS + steps)][WARM_STEPS:]
         return {name: torch.stack([grads[name] for grads in found]) for name in found[0]}
 
-    def faults(self):
+    def faults(self, steps=JUDGED_STEPS):
         """The weights over the limit, apart from those that rounding alone moves a good way towards it."""
         try:
-            exact = self.judged(self.module)
+            exact = self.judged(self.module, steps)
         except RuntimeError:  # a singular matrix, or NaN in a loss
             return {}
         if not all(grads.isfinite().all() for grads in exact.values()):
             return {}
         # No one batch shows a variance, so the first steps on other data are judged by the gradient's size as well.
-        is_early = torch.arange(JUDGED_STEPS) < 2
+        is_early = torch.arange(steps) < 2
         units = {name: x.var(0).sum() + is_early * x.square().flatten(1).sum(1) + 1e-60 for name, x in exact.items()}
 
         def shares(net):
-            errors = {name: (x - exact[name]).square().flatten(1).sum(1) for name, x in self.judged(net).items()}
+            found = self.judged(net, steps)
+            errors = {name: (x - exact[name]).square().flatten(1).sum(1) for name, x in found.items()}
             return {name: float((error / units[name]).mean()) for name, error in errors.items()}
 
         torch.manual_seed(self.seed)
         found = shares(comet_graph.wrap(copy.deepcopy(self.module)))
         over = {name: share for name, share in found.items() if not share < MOST_SHARE}
+        squares = [exact[name].square().flatten(1).sum(1) for name in over]
+        if steps < LONG_RUN and squares and all(x.max() > 1e6 * x.min() for x in squares):
+            return self.faults(LONG_RUN)  # a few batches miss the rare loud ones that make up such a variance
         rounding = shares(copy.deepcopy(self.module).double()) if over else {}
         return {name: share for name, share in over.items() if rounding[name] < MOST_SHARE / 10}
 

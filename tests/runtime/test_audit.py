@@ -46,7 +46,7 @@ def first_step(function, x=None, loss=lambda y: y.square().mean()):
     return net, plain
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", [*range(10), 456, 525, 563, 1379])  # those four have tiny or steady gradients
 @pytest.mark.filterwarnings("ignore::comet_graph.CometWarning")
 def test_every_weight_of_a_random_module_keeps_its_share(seed):
     case = Case(seed)

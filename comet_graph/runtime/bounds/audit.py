@@ -40,8 +40,8 @@ class Sketch(NamedTuple):
 
 
 Sketches = Mapping[str, Sketch]
-# Runs the graph again: with other dither on the first edges given, and with the second ones exact.
-Trial = Callable[[Collection[str], Collection[str]], Sketches]
+# Runs the graph again: with other dither on some edges, and with some bounds multiplied by a factor, where 0 is exact.
+Trial = Callable[[Collection[str], Mapping[str, float]], Sketches]
 
 
 class Audits:
@@ -54,13 +54,17 @@ class Audits:
         self.unrepeatable: set[str] = set()  # graphs that gave other results when they ran again
         self.limits: dict[str, float] = {}  # by edge, the loosest bound that a policy may give it
         self.measured: dict[str, float] = {}  # noise shares by weight
-        self.zeros: set[str] = set()  # gradients that were zero with exact values too
+        self.zeros: set[str] = set()  # gradients that showed nothing with far finer values either
         self.has_warned = False
 
     def begin_run(self, graph: str) -> bool:
         """Whether to audit it. An audit stays due until one has finished."""
         self.runs[graph] = count = self.runs.get(graph, -1) + 1
         return count >= self.due.get(graph, 0)
+
+    def start_over(self) -> None:
+        """For every graph, since new data can change a later one's gradients though not the size of its inputs."""
+        self.runs, self.due = {}, {}
 
     def finish(self, graph: str) -> None:
         count = self.runs.get(graph, 0)
@@ -89,6 +93,7 @@ class Verdict:
         self.shares: dict[str, float] = {}
         self.allowed: dict[str, float] = {}
         self.is_swamped = False
+        self.excused: list[str] = []  # matrices that pass only if they are always zero
         noise = _noise(first, second)
         energy = {name: (first[name].energy + second[name].energy) / 2 for name in noise}
         clear = [energy[name] / first[name].elements for name in noise if 2 * noise[name] < energy[name] < math.inf]
@@ -106,6 +111,7 @@ class Verdict:
                 floor = _ALWAYS_ZERO_VECTOR if first[name].is_vector else _ALWAYS_ZERO
                 least = 0.0 if name in real else floor * typical * elements
                 self.is_swamped |= not (least > allowed or noise[name] <= allowed)
+                self.excused += [name] * (least >= noise[name] > allowed and not first[name].is_vector)
                 allowed = max(allowed, least)
             self.allowed[name] = allowed
         self.load = self.load_between(first, second)
@@ -139,7 +145,7 @@ def tightening(trial: Trial, edges: Sequence[str], verdict: Verdict, *ends: Sket
             break
         start, stop = max(wide, key=loads.__getitem__)
         middle = (start + stop) // 2
-        runs[middle] = trial(edges[:middle], ())
+        runs[middle] = trial(edges[:middle], {})
         del loads[start, stop]
         loads |= {(a, b): verdict.load_between(runs[a], runs[b]) for a, b in itertools.pairwise((start, middle, stop))}
     quiet = 1 / _WELL_OVER / len(loads)
@@ -152,14 +158,26 @@ def tightening(trial: Trial, edges: Sequence[str], verdict: Verdict, *ends: Sket
     return factors
 
 
+def showing_signal(trial: Trial, edges: Sequence[str], names: Collection[str]) -> set[str]:
+    """Of gradients that seem to be all noise, those that are real. Adam gives even a tiny one a full say."""
+    finer = dict.fromkeys(edges, _SWAMPED_FACTOR)
+    first, second = trial((), finer), trial(edges, finer)
+    noise = _noise(first, second)
+    return {name for name in names if 4 * noise[name] < first[name].energy + second[name].energy}
+
+
+def exactly(trial: Trial, edges: Sequence[str]) -> Sketches:
+    return trial((), dict.fromkeys(edges, 0.0))
+
+
 def spoilers(trial: Trial, edges: Sequence[str], is_better: Callable[[Sketches], bool]) -> Sequence[str]:
     """Edges that mend a fault which both dithers share, if they are exact. Empty if the fault isn't theirs."""
     size = -(-len(edges) // _SPARED_GROUPS)
     groups = (edges[start : start + size] for start in range(0, len(edges), size))
-    found = next((group for group in groups if is_better(trial((), group))), ())
+    found = next((group for group in groups if is_better(exactly(trial, group))), ())
     while len(found) > 1:
         halves = found[: len(found) // 2], found[len(found) // 2 :]
-        if (half := next((half for half in halves if is_better(trial((), half))), None)) is None:
+        if (half := next((half for half in halves if is_better(exactly(trial, half))), None)) is None:
             break
         found = half
     return found

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Collection, Sequence
 
 from comet_graph.errors import CometWarning
-from comet_graph.runtime.bounds.audit import Sketches, Trial, Verdict, spoilers, tightening
+from comet_graph.runtime.bounds.audit import Sketches, Trial, Verdict, exactly, showing_signal, spoilers, tightening
 from comet_graph.runtime.bounds.manager import Manager
 
 _MOST_ATTEMPTS = 6
@@ -17,22 +17,19 @@ _FAR_UNDER = 0.1  # twice the bounds would still pass
 def enforce(
     manager: Manager, edges: Sequence[str], trial: Trial, weights: Collection[str], expects_zeros: bool
 ) -> None:
-    """Afterwards `trial((), ())` gives a gradient that has passed. Sketches that aren't of `weights` are inputs'."""
+    """Afterwards `trial((), {})` gives a gradient that has passed. Sketches that aren't of `weights` are inputs'."""
     audits, changed = manager.audits, list[str]()
     for attempt in range(_MOST_ATTEMPTS):
         if not (edges := [name for name in edges if manager.is_free(name)]):
             break
-        first = trial((), ())
+        first = trial((), {})
         if guilty := _shared_fault(manager, edges, trial, first, expects_zeros):
             factors = dict.fromkeys(guilty, 0.0)
         elif not all(sketch.is_finite for sketch in first.values()):
             return  # plain PyTorch's is no better
         else:
-            second = trial(edges, ())
-            known = manager.noise.spreads
-            usual = statistics.median(known.values() or [1.0])
-            spreads = {name: known.get(name, usual) if name in weights else 1.0 for name in first}
-            verdict = Verdict(first, second, spreads, manager.policy.noise_share, audits.measured)
+            second = trial(edges, {})
+            verdict = _judged(manager, edges, trial, weights, first, second)
             if verdict.load <= 1:
                 audits.measured |= {name: share for name, share in verdict.shares.items() if share < _CLEAR}
                 if verdict.load < _FAR_UNDER and not attempt and not audits.limits.keys().isdisjoint(edges):
@@ -55,6 +52,19 @@ def enforce(
         )
 
 
+def _judged(manager: Manager, edges: Sequence[str], trial: Trial, weights: Collection[str], *ends: Sketches) -> Verdict:
+    audits, known, (first, second) = manager.audits, manager.noise.spreads, ends
+    usual = statistics.median(known.values() or [1.0])
+    spreads = {name: known.get(name, usual) if name in weights else 1.0 for name in first}
+    verdict = Verdict(first, second, spreads, manager.policy.noise_share, audits.measured)
+    if not (unknown := set(verdict.excused) - audits.zeros):
+        return verdict
+    real = showing_signal(trial, edges, unknown)
+    audits.zeros |= unknown - real
+    audits.measured |= dict.fromkeys(real, 1.0)
+    return Verdict(first, second, spreads, manager.policy.noise_share, audits.measured)
+
+
 def _shared_fault(
     manager: Manager, edges: Sequence[str], trial: Trial, first: Sketches, expects_zeros: bool
 ) -> Sequence[str]:
@@ -62,7 +72,7 @@ def _shared_fault(
     broken = [name for name, sketch in first.items() if not sketch.is_finite]
     if broken:
         guilty = spoilers(trial, edges, lambda found: any(found[name].is_finite for name in broken))
-        return guilty or (edges if any(x.is_finite for k, x in trial((), edges).items() if k in broken) else ())
+        return guilty or (edges if any(x.is_finite for k, x in exactly(trial, edges).items() if k in broken) else ())
     zeros = [name for name, sketch in first.items() if not sketch.energy and name not in manager.audits.zeros]
     if expects_zeros or not zeros:
         return ()

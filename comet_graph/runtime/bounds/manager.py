@@ -107,7 +107,7 @@ class Manager:
         if self.noise.is_stopped:
             return False
         if widen(self.audits.sizes.setdefault(graph, []), sizes):
-            self.audits.runs[graph], self.audits.due[graph] = -1, 0
+            self.audits.start_over()
             self.noise.start_over(keeps_step=False)
         return self.audits.begin_run(graph)
 
@@ -146,14 +146,15 @@ class Manager:
         return self.__dict__ | {"optimizer": None, "hooks": [], "watch": StepWatch(), "surveys": {}, "listings": {}}
 
     @_locked
-    def shadow(self, spared: Collection[str]) -> "Manager":
-        """Gives the same codes, but for the `spared` edges. It never probes, and nothing that it notes is kept."""
+    def shadow(self, finer: Mapping[str, float]) -> "Manager":
+        """Gives the same codes, once tightened by these factors. It never probes, and nothing that it notes is kept."""
         twin = copy.copy(self)
-        twin.edges, twin.awaited, twin.given_up = dict(self.edges), dict(self.awaited), self.given_up | set(spared)
-        twin.bounds = {name: bound for name, bound in self.bounds.items() if name not in twin.given_up}
+        twin.edges, twin.awaited, twin.bounds = dict(self.edges), dict(self.awaited), dict(self.bounds)
+        twin.given_up, twin.audits = set(self.given_up), Audits()
         twin.noise, twin.refit, twin.trials = NoiseEstimate(0.0), False, None
         twin.usage, twin.mask_bytes, twin.kept_bytes = {}, {}, {}
         twin.noise.stop()
+        twin.tighten(finer)
         twin.guesses_scales = self._wants_noise()
         return twin
 
@@ -384,9 +385,9 @@ class Pass:
         twin._seed = self.first_seed()
         return twin
 
-    def with_other_dither(self, reseeded: Collection[str], spared: Collection[str]) -> "Pass":
-        """The same from here on, but for those edges, and with the `spared` ones exact. The manager doesn't see it."""
-        twin = Pass(self.manager.shadow(spared), self.batch)
+    def with_other_dither(self, reseeded: Collection[str], finer: Mapping[str, float]) -> "Pass":
+        """The same from here on, but for those edges' dither and these bounds. The manager doesn't see it."""
+        twin = Pass(self.manager.shadow(finer), self.batch)
         twin._seed, twin._reseeded = self._seed, set(reseeded)
         return twin
 

@@ -13,7 +13,7 @@ import numpy as np
 from comet_graph.runtime.bounds.findings import UPSTREAM, Findings, Term
 
 # Of the gradient's own square. A repeated batch shows no variance, so that square stands in for it.
-_LEAST_VARIANCE, _LEAST_IF_REPEATED = 3e-4, 0.25
+_LEAST_VARIANCE, _LEAST_IF_REPEATED = 3e-5, 0.25
 _ZERO_GRADIENT = 3e-7  # of all variance: the floor for gradients that are always zero
 _OWN_FLOOR = 0.3  # of the error at a bound of 1: the most that floor can be, so that it allows bounds of about 0.1
 _SWAMPED = 30  # a variance that is mostly compression noise is taken to be this much smaller than it looks

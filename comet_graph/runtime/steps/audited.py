@@ -99,7 +99,7 @@ class _Audit:
         graph, audits, rehearsed = self.graph, self.manager.audits, None
         if not graph.is_deterministic:  # what is let go can't be had back from a graph that doesn't repeat itself
             with self.circumstances.restored():
-                rehearsed = Outcome(_complete(self.compute, self.new_tape((), ()), self.arguments.again()), arguments)
+                rehearsed = Outcome(_complete(self.compute, self.new_tape((), {}), self.arguments.again()), arguments)
         self.held = tape.record()
         first_node = torch.autograd._get_sequence_nr()
         results = _complete(self.compute, tape, arguments, graph.key in audits.unrepeatable)
@@ -140,15 +140,15 @@ class _Audit:
             )
             self.manager.audits.finish(self.graph.key)
         finally:
-            results, held = self._repeat(self.arguments.again, (), ())
+            results, held = self._repeat(self.arguments.again, (), {})
             self.held.refill(held)
             del results
 
     def _repeat(
-        self, arguments: Callable[[], Sequence[Any]], reseeded: Collection[str], spared: Collection[str]
+        self, arguments: Callable[[], Sequence[Any]], reseeded: Collection[str], finer: Mapping[str, float]
     ) -> tuple[tuple[Any, ...], Held]:
         for _ in range(_TRIES):
-            tape, given = self.new_tape(reseeded, spared), arguments()
+            tape, given = self.new_tape(reseeded, finer), arguments()
             held = tape.record()
             with self.circumstances.restored():
                 results = _complete(self.compute, tape, given)
@@ -161,19 +161,18 @@ class _Audit:
         )
 
     def _trial(
-        self, grads: Mapping[tuple[int, bool], Tensor], reseeded: Collection[str], spared: Collection[str]
+        self, grads: Mapping[tuple[int, bool], Tensor], reseeded: Collection[str], finer: Mapping[str, float]
     ) -> Sketches:
         leaves, found = self.arguments.leaves(), {}
 
         def note(name: str, leaf: Tensor) -> None:
             if leaf.grad is not None:
-                is_vector = isinstance(leaf, nn.Parameter) and leaf.dim() < 2
-                found[name], leaf.grad = (sketch(leaf.grad), leaf.numel(), is_vector), None
+                found[name], leaf.grad = (sketch(leaf.grad), leaf), None
 
         for position, leaf in leaves.items():
             if leaf.requires_grad:
                 leaf.register_post_accumulate_grad_hook(functools.partial(note, self.graph.names[position]))
-        results = self._repeat(lambda: self.arguments.again(leaves), reseeded, spared)[0]
+        results = self._repeat(lambda: self.arguments.again(leaves), reseeded, finer)[0]
         ends = [(results[i]._base if of_base else results[i], grad) for (i, of_base), grad in grads.items()]
         starts = [(torch.autograd.graph.get_gradient_edge(y), grad) for y, grad in ends if y.requires_grad]
         del results, ends
@@ -181,11 +180,17 @@ class _Audit:
             scaled = [grad if self.scale == 1 else grad * self.scale for _, grad in starts]
             inputs = [leaf for leaf in leaves.values() if leaf.requires_grad]
             torch.autograd.backward([start for start, _ in starts], scaled, inputs=inputs)
-        sketches = {name: Sketch(x.cpu().double().numpy(), n, vector) for name, (x, n, vector) in found.items()}
-        if self.scale == 1 and not (reseeded or spared or all(each.is_finite for each in sketches.values())):
+        sketches = {
+            name: Sketch(x.cpu().double().numpy(), leaf.numel(), _is_vector(leaf)) for name, (x, leaf) in found.items()
+        }
+        if self.scale == 1 and not (reseeded or finer or all(each.is_finite for each in sketches.values())):
             self.scale = _UNDER_OVERFLOW  # a loss scale that is too high is no fault of the codes
-            return self._trial(grads, reseeded, spared)
+            return self._trial(grads, reseeded, finer)
         return sketches
+
+
+def _is_vector(leaf: Tensor) -> bool:
+    return isinstance(leaf, nn.Parameter) and sum(size > 1 for size in leaf.shape) < 2
 
 
 def _is_plain_backward(grads: Collection[Tensor]) -> bool:

@@ -74,7 +74,7 @@ class Tape:
         self.held: Held | None = None
         self.listed: ListedPass | None = None
 
-    def repeater(self) -> Callable[[Collection[str], Collection[str]], "Tape"]:
+    def repeater(self) -> Callable[[Collection[str], Mapping[str, float]], "Tape"]:
         """Makes tapes that start where this one stands, with the arguments of `Pass.with_other_dither`."""
         start, edges, bounds = self.current.repeated(), self.edges, self.saved.error_bounds
         rest = self.training, self.budget, self.batch
