@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from comet_graph.estimation.costs import DEVICES
 from accuracy_tasks import Prepare, Result
+from comet_graph.estimation.costs import DEVICES
 
 STEPS, SIDE, TEST_VOLUMES = 100, 32, 24
 SCANNER_NOISE = 0.2  # of the scan's standard deviation
