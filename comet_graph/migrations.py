@@ -1,6 +1,6 @@
 """Turns what earlier releases stored into today's formats.
 
-The modules that release 776c015 pickled whole name its internal classes.
+The modules that release 776c015 pickled whole name its internal classes, as do e54f4c4's from an imported `model.py`.
 Such objects are only ever read as bags of attributes, and turned into today's plain data. So any of the classes may
 move, change or go. One that keeps its name must not gain `__slots__`, a `__setstate__` or required tuple fields.
 """
@@ -20,12 +20,16 @@ _REMOVED = {
     "importers.torch_module": ("Sizes",),
 }
 _OF_THE_RUNTIME = {
+    "runtime.bounds.audit": ("Audit", "Reading"),
     "runtime.bounds.best_fit": ("Trials",),
     "runtime.bounds.comet": ("CometRule",),
     "runtime.bounds.findings": ("Findings", "Layer", "Term"),
     "runtime.bounds.manager": ("Manager", "Moment"),
     "runtime.bounds.noise": ("NoiseEstimate",),
+    "runtime.bounds.scales": ("Scales", "Survey"),
     "runtime.bounds.state": ("Bound",),
+    "runtime.bounds.step_watch": ("Ending", "StepWatch"),
+    "runtime.bounds.variance": ("StepSum",),
 }
 
 
@@ -58,8 +62,9 @@ def _module(name: str, may_exist: bool) -> types.ModuleType:
 
 
 def network_state(old: dict[str, Any]) -> dict[str, Any]:
-    """The pickled attributes of a generated model, as `runtime.pickling` has them."""
+    """The pickled attributes of a generated model, as `Network.__getstate__` gives them."""
     state = old | {"_comet": compression_state(old["_comet"])}
+    state.pop("_batch_norms", None)
     if "_origin" in old:
         origin = vars(old["_origin"])
         state["_origin"] = {"graph": origin["graph"], "settings": dict(vars(origin["settings"]))}
@@ -94,11 +99,11 @@ def released_edge_name(name: str, stored: Iterable[str]) -> str | None:
 
 
 def compression_state(manager: Any) -> dict[str, Any]:
-    """Version 1 of that format."""
+    """In the version of that format that its release had."""
     own = vars(manager)
     comet = vars(own["comet"])
     bounds = {name: vars(bound) for name, bound in own["bounds"].items()}
-    return {
+    state = {
         "version": 1,
         "policy": own["policy"].name,
         "seed": str(own["seed"]),
@@ -106,13 +111,31 @@ def compression_state(manager: Any) -> dict[str, Any]:
         "steps": own["steps"],
         "bounds": {name: [bound["value"], bound["relative"], bound["below"]] for name, bound in bounds.items()},
         "history": {name: [[m[0], m[1], m[3]] for m in moments] for name, moments in own["history"].items()},
-        "noise": _noise_state(vars(own["noise"])),
         "comet": {key: comet[key] for key in ("steps", "next_step", "interval")}
         | {"averages": {name: values.tolist() for name, values in comet["averages"].items()}},
     }
+    if "given_up" not in own:
+        return state | {"noise": _noise_state_1(vars(own["noise"]))}
+    for name, bound in bounds.items():
+        scales = bound["scales"] and [bound["scales"].axis, _as_text(bound["scales"].units)]
+        state["bounds"][name] += [scales, bound["surveyed"]]
+    return state | {"version": 2, "given_up": sorted(own["given_up"]), "noise": _noise_state_2(vars(own["noise"]))}
 
 
-def _noise_state(noise: dict[str, Any]) -> dict[str, Any]:
+def _as_text(values: Any) -> str:
+    return base64.b64encode(values.astype("<f4").tobytes()).decode()
+
+
+def _noise_state_2(noise: dict[str, Any]) -> dict[str, Any]:
+    """A round that was only begun is probed again."""
+    state = {key: noise[key] for key in ("next_step", "emphasis", "elements", "smooth")}
+    state |= {key: [[*term[:3], share] for term, share in noise[key].items()] for key in ("shares", "earlier")}
+    state["audit"] = {"distrusted": noise["audit"].distrusted, "latest": list(noise["audit"].latest)}
+    pending = noise["pending"] and noise["pending"] + len(noise["round"])
+    return state | {"pending": pending, "last_ending": "UNKNOWN", "round": [], "open": None}
+
+
+def _noise_state_1(noise: dict[str, Any]) -> dict[str, Any]:
     state = {key: noise[key] for key in ("pending", "pairs", "retries", "next_step")}
     state["shares"] = [[*term[:3], share] for term, share in noise["shares"].items()]
     if noise["previous"] is not None:
@@ -120,7 +143,7 @@ def _noise_state(noise: dict[str, Any]) -> dict[str, Any]:
         state["previous"] = {
             "batch": found["batch"],
             "errors": [[*term[:3], error] for term, error in found["errors"].items()],
-            "samples": {k: base64.b64encode(x.astype("<f4").tobytes()).decode() for k, x in found["samples"].items()},
+            "samples": {k: _as_text(x) for k, x in found["samples"].items()},
         }
     return state
 

@@ -61,7 +61,7 @@ class Chain:
 
         class Model(rt.Network):
             inputs = tuple(rt.Input(name, None) for name in region.arguments)
-            edges = actions
+            edges, weight_roles, constants = actions, {}, {}
             policy = rt.Policy("fixed")
 
             def compute(self, tape, w, *tensors):

@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from comet_graph import migrations
 from comet_graph.errors import CometError
 from comet_graph.runtime.bounds.manager import Manager, Pass
 from comet_graph.runtime.parts import Part, parts_in, restore_from_metadata, with_compression_state
@@ -21,7 +22,8 @@ from comet_graph.runtime.steps.audited import AuditedGraph
 from comet_graph.runtime.steps.saved import SavedValues
 from comet_graph.runtime.steps.tape import Tape
 
-_ALL_EXACT = {"*": 0.0}  # as the first release's models expect, and as a budget's plan allows for
+_ALL_EXACT = {"*": 0.0}  # as a budget's plan allows for, and a stored model that states no bounds
+_PICKLE_VERSION = 2
 _GRAPHS: "weakref.WeakKeyDictionary[Network, dict[bool, AuditedGraph]]" = weakref.WeakKeyDictionary()  # by mode
 
 
@@ -31,13 +33,16 @@ class Network(nn.Module):
     inputs: ClassVar[Sequence[Input]]
     output_names: ClassVar[Sequence[str]]
     # By name: "parameter", "frozen", "buffer", "constant", or "host" for a constant that stays on the CPU.
-    weight_roles: ClassVar[Mapping[str, str]] = {}
-    constants: ClassVar[Mapping[str, Constant]] = {}
-    edges: ClassVar[Mapping[str, Edge]] = {}
-    policy: ClassVar[Policy] = Policy()
+    weight_roles: ClassVar[Mapping[str, str]]
+    constants: ClassVar[Mapping[str, Constant]]
+    edges: ClassVar[Mapping[str, Edge]]
+    policy: ClassVar[Policy]
     error_bounds: ClassVar[Mapping[str, float]] = _ALL_EXACT  # for what generic operators save
     budget: ClassVar[Budget | None] = None
     fixed_batch: ClassVar[tuple[int, str] | None] = None  # the only batch size that works, and why
+
+    def __init_subclass__(cls) -> None:
+        migrations.supply_old_names()  # a pickle has to find its model's class before anything inside it
 
     def __init__(self, weights: Mapping[str, Tensor] | Path) -> None:
         """Takes the tensors as they are, so an `nn.Parameter` among them is shared, not copied."""
@@ -180,6 +185,21 @@ class Network(nn.Module):
                 del state[key]
         restore_from_metadata(self._comet, metadata)
         super()._load_from_state_dict(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        state.pop("_batch_norms", None)  # made again on demand
+        return state | {"_comet": self._comet.state(), "_pickle_version": _PICKLE_VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state) if "_pickle_version" in state else migrations.network_state(state)
+        if (version := state.pop("_pickle_version", _PICKLE_VERSION)) > _PICKLE_VERSION:
+            raise CometError(
+                f"This pickled model has version {version}, and we read up to {_PICKLE_VERSION}. Upgrade comet-graph."
+            )
+        manager = Manager(self.edges, self.policy)
+        manager.restore(state["_comet"])
+        super().__setstate__(state | {"_comet": manager})
 
     def __repr__(self) -> str:
         return (

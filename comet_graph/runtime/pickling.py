@@ -2,19 +2,7 @@
 
 import hashlib
 import linecache
-from typing import TYPE_CHECKING, Any
-
-from torch import nn
-
-from comet_graph import migrations
-from comet_graph.errors import CometError
-from comet_graph.runtime.bounds.manager import Manager
-
-if TYPE_CHECKING:
-    from comet_graph.runtime.network import Network
-
-VERSION = 2
-_VERSION_KEY = "_pickle_version"
+from typing import Any
 
 
 def model_class(source: str) -> Any:
@@ -26,28 +14,10 @@ def model_class(source: str) -> Any:
     model = scope["Model"]
     # No import finds this class, so a pickled module carries its source.
     model.__reduce__ = lambda self: (blank_model, (source,), self.__getstate__())
-    model.__getstate__, model.__setstate__ = state_of, restore
     return model
 
 
-def blank_model(source: str) -> "Network":
+def blank_model(source: str) -> Any:
     """Pickles name this function, so it never moves."""
-    migrations.supply_old_names()
     model = model_class(source)
-    blank: Network = model.__new__(model)
-    return blank
-
-
-def state_of(net: "Network") -> dict[str, Any]:
-    state = nn.Module.__getstate__(net)
-    state.pop("_batch_norms", None)  # made again on demand
-    return state | {"_comet": net._comet.state(), _VERSION_KEY: VERSION}
-
-
-def restore(net: "Network", state: dict[str, Any]) -> None:
-    state = dict(state) if _VERSION_KEY in state else migrations.network_state(state)
-    if (version := state.pop(_VERSION_KEY, VERSION)) > VERSION:
-        raise CometError(f"This pickled model has version {version}, and we read up to {VERSION}. Upgrade comet-graph.")
-    manager = Manager(net.edges, net.policy)
-    manager.restore(state["_comet"])
-    nn.Module.__setstate__(net, state | {"_comet": manager})
+    return model.__new__(model)

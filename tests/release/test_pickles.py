@@ -2,6 +2,8 @@
 
 import io
 import pickle
+import runpy
+import sys
 import types
 from pathlib import Path
 
@@ -51,6 +53,25 @@ def test_a_released_rewritten_module_opens_whole(name, tmp_path):
     torch.testing.assert_close(
         comet_graph.rewrite(tmp_path / "trained.onnx").eval()(stored["x"]), stored["net"].eval()(stored["x"])
     )
+
+
+@pytest.mark.parametrize("release", ["pickles_v1", "pickles_v2"])
+def test_a_released_pickle_of_an_imported_model_py_trains(release, monkeypatch):
+    module = types.ModuleType("model")
+    module.Model = runpy.run_path(str(FIXTURES / "folder_v1" / "model.py"), run_name="model")["Model"]
+    monkeypatch.setitem(sys.modules, "model", module)
+    stored = opened(f"{release}/imported.pt")
+    net = stored["net"]
+    state = comet_graph.compression_state(net)
+    released = migrations.current_compression_state(stored["state"])
+    for key in ("seed", "forwards", "steps", "bounds", "history", "given_up", "comet"):
+        assert state[key] == released[key], key
+    assert state["noise"]["shares"] == released["noise"]["shares"] != []
+    for _ in range(6):
+        net.zero_grad()
+        loss_of(net(torch.randn(4, 3, 12, 12))).backward()
+    assert all(weight.grad.any() for weight in net.parameters())
+    assert names_of_ours_in(pickle.dumps(net)) == set()
 
 
 def test_a_released_wrapped_module_opens_whole(tmp_path):
