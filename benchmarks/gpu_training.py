@@ -10,14 +10,11 @@ import torch
 from torch import nn
 
 import comet_graph
-from comet_graph import api
-from comet_graph.export.summary import summarise
 from comet_graph.ir.annotations import Role
 from comet_graph.ir.builder import BATCH
 from comet_graph.measure.bench import bench
 from comet_graph.measure.samples import workload_for
 from comet_graph.models.layers import Layers
-from comet_graph.passes.pipeline import make_plan
 from comet_graph.reports.bench_text import bench_lines
 
 STEP_TARGET = 1.15
@@ -70,8 +67,7 @@ JOBS = {
 
 def fitting_batch(net: nn.Module, most: int, device: torch.device) -> int:
     """Halves `most` until plain PyTorch's estimated peak takes under half of the free memory."""
-    prepared = api.source_graph(net)
-    summary = summarise(prepared, make_plan(prepared, api.settings_of(net)))
+    summary = comet_graph.estimate(net).to_dict()
     per_sample = summary["baseline"]["peak_bytes"] / summary["batch"]
     while most > 1 and most * per_sample > torch.cuda.mem_get_info(device)[0] / 2:
         most //= 2

@@ -16,7 +16,7 @@ from comet_graph.errors import CometError
 from comet_graph.export.folder import check_destination, read_folder, write_folder
 from comet_graph.export.module import build, instantiate, origin_of, source_graph
 from comet_graph.export.onnx_file import replace_onnx
-from comet_graph.export.summary import Study, summarise
+from comet_graph.export.summary import Study
 from comet_graph.ir import annotations
 from comet_graph.passes.pipeline import make_plan, prepare
 from comet_graph.runtime.network import Network, networks_in
@@ -134,15 +134,6 @@ def save(net: nn.Module, folder: PathLike) -> None:
     """Write the module, with its current weights, as an exported folder."""
     prepared = source_graph(net)
     write_folder(Path(folder), prepared, make_plan(prepared, settings_of(net)), networks_in(net)[0])
-
-
-def plan_summary(model: nn.Module | PathLike, **options: Any) -> dict[str, Any]:
-    """A plan as plain data: a module's, with `options` changed in its settings, or that of `rewrite(model, ...)`."""
-    if isinstance(model, nn.Module):
-        prepared, settings = source_graph(model), replace(settings_of(model), **options)
-    else:
-        prepared, settings = _open(model, **options)
-    return summarise(prepared, make_plan(prepared, settings))
 
 
 def studies_of(

@@ -16,7 +16,7 @@ from torch import Tensor
 from comet_graph.errors import CometError, CometWarning
 from comet_graph.export.onnx_file import write_onnx
 from comet_graph.export.source import generate
-from comet_graph.export.summary import FORMAT, FORMAT_VERSION, summarise
+from comet_graph.export.summary import FORMAT, FORMAT_VERSION, Study
 from comet_graph.export.tensors import put_weights, state_values, to_torch
 from comet_graph.files import replacing_folder
 from comet_graph.ir import generic
@@ -85,7 +85,7 @@ def write_folder(folder: Path, prepared: ir.Model, plan: Plan, net: Network, mad
     if "__metadata__" in net.weight_roles:
         raise CometError(f"{WEIGHTS} can't hold a weight called '__metadata__'. Rename it in the model.")
     source = generate(plan)
-    summary = summarise(prepared, plan) | {"source_sha256": _digest(source.encode())}
+    summary = Study.of_file(prepared, plan).summary() | {"source_sha256": _digest(source.encode())}
     rewritten = prepared.clone()
     insert_codec(rewritten, plan.edges)
     tensors = net.tensors()

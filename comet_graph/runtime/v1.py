@@ -1,4 +1,4 @@
-"""All that a generated `model.py` uses. Exported folders outlive releases, so this only ever grows."""
+"""All that a generated `model.py` imports."""
 
 from comet_graph.runtime import operators as op
 from comet_graph.runtime.network import Network

@@ -16,8 +16,12 @@ from comet_graph.sizes import parse_size
 pytestmark = pytest.mark.filterwarnings("ignore:.*folded")
 
 
+def summary(net):
+    return comet_graph.estimate(net).to_dict()
+
+
 def actions(net):
-    return [(edge["name"], edge["action"]) for edge in api.plan_summary(net)["edges"]]
+    return [(edge["name"], edge["action"]) for edge in summary(net)["edges"]]
 
 
 def test_one_code_serves_a_norm_its_relu_and_the_next_layer(tmp_path):
@@ -36,7 +40,7 @@ def test_values_that_pytorch_holds_are_listed_with_the_reason(tmp_path):
     twin = Twin((3, 8, 8))
     x = twin.conv("x", 4)
     twin.head(twin.binary("Add", twin.unary("Sin", x, torch.sin), twin.conv(x, 4)))
-    edges = {edge["name"]: edge for edge in api.plan_summary(twin.rewrite(tmp_path))["edges"]}
+    edges = {edge["name"]: edge for edge in summary(twin.rewrite(tmp_path))["edges"]}
     assert not edges["x"]["compressible"] and "caller" in edges["x"]["reason"]
     assert edges["conv0"]["action"] == "keep" and "Sin" in edges["conv0"]["reason"]
 
@@ -49,14 +53,14 @@ def test_baseline_is_what_autograd_saves(tmp_path, make):
         plain(x)
     # The twin pads by hand, so its convolutions save padded copies in place of the values themselves.
     measured = sum(t.nbytes for t in saved.values() if t.shape[0] == 32 and t.shape[-1] not in (14, 8))
-    assert api.plan_summary(twin.rewrite(tmp_path))["baseline"]["held_bytes"] == pytest.approx(measured, rel=0.15)
+    assert summary(twin.rewrite(tmp_path))["baseline"]["held_bytes"] == pytest.approx(measured, rel=0.15)
 
 
 def test_lossless_estimate_is_what_the_runtime_holds(tmp_path):
     twin = squeeze_excite()
     net = twin.rewrite(tmp_path, policy="lossless")
     net(twin.batch(size=32))
-    assert api.plan_summary(net)["planned"]["held_bytes"] == pytest.approx(comet_graph.report(net).held_bytes, rel=0.01)
+    assert summary(net)["planned"]["held_bytes"] == pytest.approx(comet_graph.report(net).held_bytes, rel=0.01)
 
 
 def test_a_heavy_classifier_leaves_the_convolutions_before_it_in_slices(tmp_path):
@@ -101,7 +105,7 @@ def test_budgets_from_roomy_to_the_smallest(tmp_path, policy):
     wanted = gradients(twin.plain(), x)
     for budget in (least, 2 * least, 2**30):
         net = twin.rewrite(tmp_path, memory_budget=budget, **options)
-        plan = api.plan_summary(net)
+        plan = summary(net)
         assert plan["planned"]["peak_bytes"] <= 0.95 * budget
         assert distance(gradients(net, x), wanted) < (0.2 if policy == "noise" else 5e-3)
         held.append(plan["planned"]["held_bytes"])
@@ -111,8 +115,8 @@ def test_budgets_from_roomy_to_the_smallest(tmp_path, policy):
 
 def test_largest_batch_is_the_last_that_fits(tmp_path):
     twin = deep()
-    largest = api.plan_summary(twin.rewrite(tmp_path, memory_budget="20MiB"))["largest_batch"]
-    assert api.plan_summary(twin.rewrite(tmp_path, memory_budget="20MiB", batch=largest))["batch"] == largest
+    largest = summary(twin.rewrite(tmp_path, memory_budget="20MiB"))["largest_batch"]
+    assert summary(twin.rewrite(tmp_path, memory_budget="20MiB", batch=largest))["batch"] == largest
     with pytest.raises(comet_graph.CometError, match=f"lower the batch to {largest}"):
         twin.rewrite(tmp_path, memory_budget="20MiB", batch=largest + 1)
 
@@ -134,9 +138,9 @@ def test_data_that_compresses_badly_is_spilled(tmp_path, monkeypatch):
         SpillStore, "put", lambda spill_store, item: spilled.append(item.nbytes) or put(spill_store, item)
     )
     options = {"batch": 16, "error_bounds": {"*": 1e-7}}
-    budget = int(api.plan_summary(twin.rewrite(tmp_path, **options))["planned"]["peak_bytes"] * 1.4)
+    budget = int(summary(twin.rewrite(tmp_path, **options))["planned"]["peak_bytes"] * 1.4)
     net, x = twin.rewrite(tmp_path, memory_budget=budget, **options), twin.batch(size=16)
-    assert api.plan_summary(net)["planned"]["offloaded_bytes"] == 0
+    assert summary(net)["planned"]["offloaded_bytes"] == 0
     loss = loss_of(net(x))
     assert 0 < comet_graph.report(net).held_bytes - sum(spilled) < budget
     assert spilled

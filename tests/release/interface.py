@@ -1,4 +1,4 @@
-"""Describes everything that users and generated models can call. Run it to print a release's snapshot."""
+"""Describes the functions, commands and report fields that the user docs show. Run it to print a release's snapshot."""
 
 import dataclasses
 import inspect
@@ -9,8 +9,6 @@ import click
 
 import comet_graph
 from comet_graph.cli import main
-from comet_graph.runtime import v1
-from comet_graph.runtime.kernels import KERNELS
 from comet_graph.runtime.status import EdgeReport, Report
 
 REQUIRED = "required"
@@ -55,12 +53,6 @@ def describe():
     found |= {
         f"{kind.__name__}.{field.name}": {} for kind in (Report, EdgeReport) for field in dataclasses.fields(kind)
     }
-    found |= {f"rt.{name}": arguments(getattr(v1, name)) for name in v1.__all__ if name != "op"}
-    found |= {f"op.{name}": arguments(getattr(v1.op, name)) for name in v1.op.OPERATORS}
-    for name, kernel in KERNELS.items():  # a Step passes attributes by name
-        found[f"kernel {name}"] = {
-            key: entry | {"position": None, "kind": ""} for key, entry in arguments(kernel).items()
-        }
     return found
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from comet_graph.ir import annotations
-from comet_graph.ir.annotations import Role
 from comet_graph.ir.generic.calls import find_operator
 from comet_graph.runtime.operators.registry import Keeps
 
@@ -32,14 +31,7 @@ def is_view(node: ir.Node) -> bool:
     return found.view
 
 
-def may_need_gradient(value: ir.Value) -> bool:
-    """A guess from the value alone: parameters and computed floating-point values do."""
-    if value.is_initializer():
-        return annotations.role(value) == Role.PARAMETER
-    return value.producer() is not None and (value.dtype is None or value.dtype.is_floating_point())
-
-
-def backward_reads(node: ir.Node, needs_gradient: Callable[[ir.Value], bool] = may_need_gradient) -> list[ir.Value]:
+def backward_reads(node: ir.Node, needs_gradient: Callable[[ir.Value], bool]) -> list[ir.Value]:
     """The values that autograd keeps for this node.
 
     An operator made of several torch calls may keep an intermediate result instead of a value of the same size.

@@ -1,8 +1,7 @@
 """ONNX operators as PyTorch functions, differentiated by autograd.
 
 Generated code calls them as `op.Gather(x, indices, axis=1)`: inputs by position, attributes by their ONNX names.
-Exported folders outlive releases, so a call never changes its meaning. Where opsets disagree, the compiler spells
-out the difference in the arguments.
+Where opsets disagree, the compiler spells out the difference in the arguments.
 """
 
 from collections.abc import Callable
