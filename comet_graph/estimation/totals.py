@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from comet_graph.errors import CometError
+from comet_graph.estimation.timeline import Timeline
 from comet_graph.ir import annotations
 from comet_graph.ir.annotations import Role
 from comet_graph.ir.plan import Plan, elements, size
@@ -19,6 +20,7 @@ WEIGHTS_ADVICE = "Train fewer weights (LoRA), use a low-bit optimizer such as ad
 
 _CONTEXT_BYTES = 640 * 2**20  # CUDA's context, and its libraries' kernels and workspaces
 _FRAGMENTATION = 0.1  # of the peak
+_FINER_CODES = 1.4  # times the typical size, where the data calls for tight bounds
 _MOST_BATCH = 2**24
 
 
@@ -47,6 +49,7 @@ class Job:
     input_bytes: Callable[[int], int]  # at a batch size
     optimizer: str
     device: str
+    has_budget: bool = False  # one in bytes, which is enforced whatever the codes take
 
     def __post_init__(self) -> None:
         if self.optimizer not in OPTIMIZER_COPIES:
@@ -75,20 +78,27 @@ class Job:
         update = self.weights.trained_bytes * (self.optimizer in ("adam", "adamw", "adadelta", "adagrad", "rmsprop"))
         return round(_CONTEXT_BYTES + max(_FRAGMENTATION * peak, update - peak))
 
-    def total(self, peak: int, batch: int) -> int:
+    def with_peak(self, peak: int, batch: int) -> int:
+        """All that the device holds when a step's peak is this."""
         return peak + sum(self.beside(batch).values()) + self.allowance(peak)
 
-    def largest_batch(self, peak: Callable[[int], int], memory: int) -> int:
-        return largest(lambda batch: self.total(peak(batch), batch) <= memory)
+    def total(self, step: Timeline, batch: int) -> int:
+        """Too low an estimate is the costly mistake, so it allows for codes that come out large."""
+        return self.with_peak(step.peak(batch, 1.0 if self.has_budget else _FINER_CODES), batch)
+
+    def largest_batch(self, step: Timeline, memory: int) -> int:
+        return largest(lambda batch: self.total(step, batch) <= memory)
 
     def room(self, memory: int, batch: int) -> int:
         """The largest peak that fits."""
-        if (least := self.total(0, batch)) >= memory:
+        if (least := self.with_peak(0, batch)) >= memory:
             raise CometError(
                 f"Before any activation, this job needs {format_size(least)} for its weights, gradients, "
                 f"{self.optimizer} state and input, and the device has {format_size(memory)}. {WEIGHTS_ADVICE}"
             )
-        return max(bisect.bisect_left(range(memory), True, key=lambda peak: self.total(peak, batch) > memory) - 1, 1)
+        return max(
+            bisect.bisect_left(range(memory), True, key=lambda peak: self.with_peak(peak, batch) > memory) - 1, 1
+        )
 
 
 def largest(fits: Callable[[int], bool]) -> int:

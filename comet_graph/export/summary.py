@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -22,7 +22,6 @@ from comet_graph.settings import Settings
 
 FORMAT = "comet-graph plan"
 FORMAT_VERSION = 1
-_FINER_CODES = 1.4  # times the typical size, where the data calls for tight bounds
 _LISTED_AT_PEAK = 40
 
 
@@ -66,15 +65,6 @@ class Study:
         ]
         outside = [Timeline([f"forward {name}", f"backward {name}"], allocations)] * bool(self.uncaptured_bytes)
         return [each.timeline for each in self.lifetimes] + outside
-
-    def _cautious_peak(self, side: Timeline, batch: int) -> int:
-        """Too low an estimate is the costly mistake. A budget in bytes is enforced, whatever the codes take."""
-        return side.peak(batch, 1.0 if isinstance(self.settings.memory_budget, int) else _FINER_CODES)
-
-    def largest_batch(self, side: Timeline, memory: int) -> int:
-        if self.fixed_batch:
-            return self.batch * (self.job.total(self._cautious_peak(side, self.batch), self.batch) <= memory)
-        return self.job.largest_batch(lambda batch: self._cautious_peak(side, batch), memory)
 
     @collector_paused()
     def summary(self) -> dict[str, Any]:
@@ -123,22 +113,19 @@ class Study:
         summary["device_memory"] = memory
         summary["baseline"] |= self._fit(self.baseline, memory)
         summary["planned"] |= self._fit(self.planned, memory)
-        if not summary["planned"]["fits"] and self.job.total(0, 0) < memory:
+        if not summary["planned"]["fits"] and self.job.with_peak(0, 0) < memory:
             other = smallest()
             summary["min"] = {"peak_bytes": other.planned.peak(self.batch)} | self._fit(other.planned, memory)
 
     def _fit(self, side: Timeline, memory: int) -> dict[str, Any]:
-        peak = self._cautious_peak(side, self.batch)
+        job = replace(self.job, has_budget=isinstance(self.settings.memory_budget, int))
+        total = job.total(side, self.batch)
         return {
-            "allowance_bytes": self.job.allowance(peak) + peak - side.peak(self.batch),
-            "total_bytes": self.job.total(peak, self.batch),
-            "fits": self.job.total(peak, self.batch) <= memory,
-            "largest_batch": self.largest_batch(side, memory),
+            "allowance_bytes": total - side.peak(self.batch) - sum(job.beside(self.batch).values()),
+            "total_bytes": total,
+            "fits": total <= memory,
+            "largest_batch": self.batch * (total <= memory) if self.fixed_batch else job.largest_batch(side, memory),
         }
-
-
-def summarise(prepared: ir.Model, plan: Plan) -> dict[str, Any]:
-    return Study.of_file(prepared, plan).summary()
 
 
 def _totals(side: Timeline, batch: int) -> dict[str, Any]:

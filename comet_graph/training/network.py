@@ -162,7 +162,7 @@ def fitted(
     job = dataclasses.replace(job, input_bytes=outside)
     if most:
         # The planner has the last word, as it keeps a reserve and room for probes.
-        roughly = min(max(job.largest_batch(planned_lifetimes(plan).timeline.peak, memory), 1), most)
+        roughly = min(max(job.largest_batch(planned_lifetimes(plan).timeline, memory), 1), most)
         roomy = make_plan(model, dataclasses.replace(base, batch=None, memory_budget=job.room(memory, roughly)))
         batch = min(processes.gather(max(min(roomy.largest_batch_without_offload or 1, roughly), 1)))
     return api.build(model, dataclasses.replace(base, batch=batch, memory_budget=job.room(memory, batch))), batch

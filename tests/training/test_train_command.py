@@ -268,6 +268,8 @@ def test_the_batch_and_the_budget_follow_the_device(cli):
         cli(*words, "--device-memory", memory, "-o", out)
         batches.append(json.loads(Path(out, "run.json").read_text())["flags"]["batch"])
     assert 1 < batches[0] < batches[1] == 600
+    plan = cli("plan", words[1], "--device-memory", "8MiB", "--optimizer", "sgd", "--json")
+    assert batches[0] <= json.loads(plan)["planned"]["largest_batch"]
     assert f"of {batches[0]} on" in cli(*words[:4], "--steps", 3, "--batch", "auto", "-o", "small", "--resume")
     assert "Add --device-memory" in cli(*words, "--device", "cpu", code=1)
     assert "Leave out --memory-budget" in cli(*words, "--memory-budget", "1GiB", code=1)
