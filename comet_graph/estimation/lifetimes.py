@@ -88,12 +88,8 @@ class Lifetimes:
         for value in generic.backward_reads(node, needs_gradient=lambda x: x.name in self.plan.differentiated):
             self.read(str(value.name), "activation", self.backward(index))
         weights, (forward, backward) = self.trained_weights(node), node.meta.get("workspace", (0, 0))
-        if node.op_type == "recurrent":  # it keeps its input, and runs again
-            self.read(str(next(present(node.inputs)).name), "activation", self.backward(index))
-            forward, backward = _replayed_bytes(node)
-        else:
-            for saved in node.meta.get("saved", ()):
-                self._add_saved(index, node, *saved)
+        for saved in node.meta.get("saved", ()):
+            self._add_saved(index, node, *saved)
         if weights or backward:
             self.workspace(
                 index,
@@ -149,14 +145,6 @@ class Lifetimes:
     @cached_property
     def timeline(self) -> Timeline:
         return Timeline(self.steps, list(self.allocations.values()))
-
-
-def _replayed_bytes(node: ir.Node) -> tuple[float, float]:
-    """What a recurrent layer takes in forward and in backward, which run a slice at a time if they can."""
-    options = node.meta["fx"].args[4:]
-    is_sliced = len(options) == 6 and isinstance(options[0], bool) and not (options[2] and options[1] > 1)
-    saved = sum(count * bits / 8 for _, count, bits, _ in node.meta.get("saved", ())) / (4 if is_sliced else 1)
-    return 2 * saved, 2.6 * saved  # measured: the libraries keep twice what the cells' formulas save
 
 
 def cast_weight_bytes(node: ir.Node, plan: Plan) -> int:

@@ -15,12 +15,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from comet_graph.estimation.recurrent import LSTM_WORKSPACE, saved_features
 from comet_graph.estimation.timeline import Allocation, Timeline
 from comet_graph.estimation.unfolding import is_unfolded, unfolded_elements
 from comet_graph.wrapping.shapes import as_fakes, autocasting, on_shapes_alone
 
 _aten = torch.ops.aten
-_LSTM_SAVES, _LSTM_WORKSPACE = 15, 6  # times its output
 _SMALL_SECTION = 20480
 
 
@@ -65,10 +65,12 @@ class _Recorder(TorchDispatchMode):
                 _Block(name, "workspace", _convolution_workspace(inputs, outputs, self.turn), step, step)
             )
         elif func is _aten.mkldnn_rnn_layer.default:  # a fake one leaves out its gates and states
-            self.blocks.append(_Block(name, "activation", _LSTM_SAVES * outputs[0].nbytes, step))
+            hidden = outputs[0].shape[-1]
+            features = saved_features("lstm", inputs[0].shape[-1], hidden, is_fused=True) - hidden
+            self.blocks.append(_Block(name, "activation", outputs[0].nbytes // hidden * features, step))
             weakref.finalize(outputs[-1].untyped_storage(), self._free, self.blocks[-1])
         elif func is _aten.mkldnn_rnn_layer_backward.default:
-            self.blocks.append(_Block(name, "workspace", _LSTM_WORKSPACE * outputs[0].nbytes, step, step))
+            self.blocks.append(_Block(name, "workspace", round(LSTM_WORKSPACE * args[7].nbytes), step, step))
         return result
 
     def _name(self, func: Any) -> str:

@@ -45,10 +45,13 @@ class Saves:
         ]
         parts = (getattr(self.module, str(x.target), None) for x in call.all_input_nodes if x.op == "get_attr")
         if body := next((part for part in parts if isinstance(part, fx.GraphModule)), None):
-            # A checkpoint keeps its inputs, and backward makes again all that its body saves.
-            sizes = self._saved_inside(body.graph)
-            node.meta["saved"] = [(values[x], 0, 0, False) for x in sized if x is not call]
+            sizes = self._saved_inside(body.graph)  # backward makes again all that a checkpoint's body saves
             node.meta["workspace"] = 3 * max(sizes, default=0), sum(sizes) + 2 * max(sizes, default=0)
+        elif "replay_bytes" in call.meta:
+            node.meta["workspace"] = tuple(map(self.sizes.at, call.meta["replay_bytes"]))
+        else:
+            return
+        node.meta["saved"] = [(values[x], 0, 0, False) for x in sized if x is not call]  # a replay keeps its inputs
 
     def _saved_inside(self, body: fx.Graph) -> list[int]:
         inner, arguments = Saves(self.module, self.sizes), body.find_nodes(op="placeholder")
