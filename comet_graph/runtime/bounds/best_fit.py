@@ -17,22 +17,24 @@ _LEAST_SAVING = 0.03  # of an edge's bytes
 
 
 class Trials:
-    """Tries every coder on one slice of each edge, during one step."""
+    """Tries the coders on one slice of each edge, during one step."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.start = self._now()
         self.sizes: dict[str, dict[str, float]] = {}  # by edge and coder, per raw byte
-        self.delays: dict[str, list[float]] = {coder: [] for coder in codec.CODERS}  # past the fastest, per raw byte
+        self.delays: dict[str, list[float]] = {}  # by coder, seconds past the fastest, per raw byte
 
     def run(self, name: str, value: Tensor, grid: codec.Grid, decodes: int) -> None:
         begun = self._now()
         raw = max(value.numel() * value.element_size(), 1)
         codec.decode(codec.encode(value, grid, FASTEST))  # or the first coder would pay for filling the cache
-        results = {coder: self._measure(value, grid, coder, decodes) for coder in codec.CODERS}
+        # Dither hides the smoothness that Lorenzo's predictor needs.
+        coders = [coder for coder in codec.CODERS if coder != "lorenzo" or grid.seed is None]
+        results = {coder: self._measure(value, grid, coder, decodes) for coder in coders}
         self.sizes[name] = {coder: size / raw for coder, (size, _) in results.items()}
         for coder, (_, seconds) in results.items():
-            self.delays[coder].append((seconds - results[FASTEST][1]) / raw)
+            self.delays.setdefault(coder, []).append((seconds - results[FASTEST][1]) / raw)
         self.start += self._now() - begun  # the trial is no part of the step
 
     def choose(self, raw_bytes: dict[str, int]) -> dict[str, str]:
