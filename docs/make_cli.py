@@ -1,11 +1,12 @@
 """Rewrites the reference part of cli.md from the commands themselves: `python docs/make_cli.py`."""
 
 import inspect
+from collections import defaultdict
 from pathlib import Path
 
 import click
 
-from comet_graph.cli import main, rewrite
+from comet_graph.cli import main
 
 PAGE = Path(__file__).with_name("cli.md")
 MARKER = "<!-- docs/make_cli.py writes everything below this line. -->"
@@ -18,27 +19,28 @@ def flag(option: click.Option) -> str:
     return f"{', '.join(option.opts)} {option.metavar or choices or option.type.name.upper()}"
 
 
-def section(command: click.Command) -> str:
+def section(command: click.Command, described: dict[tuple[str | None, str | None], str]) -> str:
+    """`described` has the command under which each option was first explained, and gains this one's."""
     usage = " ".join(command.collect_usage_pieces(click.Context(command)))
-    options = [option for option in command.params if isinstance(option, click.Option) and not option.hidden]
-    of_rewrite = {(option.name, option.help) for option in rewrite.command.params if isinstance(option, click.Option)}
-    shared = [o for o in options if command is not rewrite.command and (o.name, o.help) in of_rewrite]
-    rows = [f"| `{flag(o)}` | {(o.help or '').replace('*', '&ast;')} |" for o in options if o not in shared]
-    parts = [
-        f"## {command.name}",
-        f"```\ncomet-graph {command.name} {usage}\n```",
-        inspect.cleandoc(command.help or ""),
-    ]
+    rows, shared = [], defaultdict(list)
+    for option in command.params:
+        if isinstance(option, click.Option) and not option.hidden:
+            first = described.setdefault((option.name, option.help), str(command.name))
+            if first == command.name:
+                rows.append(f"| `{flag(option)}` | {(option.help or '').replace('*', '&ast;')} |")
+            else:
+                shared[first].append(f"`{option.opts[-1]}`")
+    parts = [f"## {command.name}", f"    comet-graph {command.name} {usage}", inspect.cleandoc(command.help or "")]
     if rows:
         parts.append("\n".join(["| Option | Meaning |", "|---|---|", *rows]))
-    if shared:
-        parts.append("As for [rewrite](#rewrite): " + ", ".join(f"`{option.opts[-1]}`" for option in shared) + ".")
+    parts += [f"As for [{name}](#{name}): {', '.join(flags)}." for name, flags in shared.items()]
     return "\n\n".join(parts).replace("\b\n", "")
 
 
 def page() -> str:
     introduction = PAGE.read_text(encoding="utf-8").partition(MARKER)[0]
-    return introduction + "\n\n".join([MARKER, *map(section, main.commands.values())]) + "\n"
+    described: dict[tuple[str | None, str | None], str] = {}
+    return introduction + "\n\n".join([MARKER, *(section(c, described) for c in main.commands.values())]) + "\n"
 
 
 if __name__ == "__main__":

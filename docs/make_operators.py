@@ -1,6 +1,7 @@
 """Rewrites the tables of operators.md from the operators themselves: `python docs/make_operators.py`."""
 
-import inspect
+from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
 from comet_graph.passes.lower.onnx import layout_rules, rules
@@ -10,48 +11,46 @@ from comet_graph.runtime.operators.registry import OPERATORS, Operator
 
 PAGE = Path(__file__).with_name("operators.md")
 MARKER = "<!-- docs/make_operators.py writes everything below this line. -->"
-LOWERED = {name: kernels for name, (kernels, _) in (rules.RULES | layout_rules.RULES).items()} | {
-    "Attention": "attention",
-    "RotaryEmbedding": "rotary",
-    "SoftmaxCrossEntropyLoss": "linear_cross_entropy",
-    "Split": "slice",
-}
+LOWERED = {*rules.RULES, *layout_rules.RULES, "Attention", "RotaryEmbedding", "SoftmaxCrossEntropyLoss", "Split"}
 
 
-def operator_row(name: str, operator: Operator) -> str:
-    kernels = LOWERED.get(name, "")
-    label = f"{operator.domain}::{name}" if operator.domain else name
-    keeps = operator.keeps.value + (" (a view)" if operator.view else "")
-    return f"| {label} | {'region' if kernels else 'generic'} | {kernels} | {keeps} |"
+def keeps(operator: Operator) -> str:
+    return operator.keeps.value + (" (a view)" if operator.view else "")
 
 
-def kernel_row(name: str) -> str:
-    kernel = KERNELS[name]
-    assert inspect.isclass(kernel)
+def label(name: str, operator: Operator) -> str:
+    qualified = f"{operator.domain}::{name}" if operator.domain else name
+    return f"**{qualified}**" if name in LOWERED else qualified
+
+
+def reads(kernel: type[Kernel]) -> str:
     parts = {
         "inputs": kernel.reads is not Kernel.reads,
         "output": kernel.reads_output,
         "exact masks or offsets": kernel.mask_bits is not Kernel.mask_bits,
     }
-    return f"| {name} | {', '.join(part for part, is_read in parts.items() if is_read) or 'no activation'} |"
+    return ", ".join(part for part, is_read in parts.items() if is_read) or "no activation"
+
+
+def table(heading: str, columns: str, entries: Iterable[tuple[str, str]]) -> list[str]:
+    """Has one row for all the names that share a description."""
+    groups = defaultdict(list)
+    for description, name in entries:
+        groups[description].append(name)
+    rows = [f"| {description} | {', '.join(names)} |" for description, names in sorted(groups.items())]
+    return ["", f"## {heading}", "", f"| {columns} |", "|---|---|", *rows]
 
 
 def page() -> str:
     introduction = PAGE.read_text(encoding="utf-8").partition(MARKER)[0]
     # BatchNormalizationTraining is a form of BatchNormalization, not an ONNX operator.
     names = sorted(OPERATORS.keys() - {"BatchNormalizationTraining"}, key=str.lower)
+    operators = [(keeps(OPERATORS[name]), label(name, OPERATORS[name])) for name in names]
     lines = [
         MARKER,
-        "",
-        "## Kernels",
-        "",
-        "| Kernel | Backward reads |",
-        "|---|---|",
-        *map(kernel_row, sorted(KERNELS)),
+        *table(f"All {len(names)} operators", "When generic, backward keeps | Operators", operators),
+        *table("Kernels", "Backward reads | Kernels", [(reads(KERNELS[name]), name) for name in sorted(KERNELS)]),
     ]
-    lines += ["", f"## All {len(names)} operators", ""]
-    lines += ["| Operator | Tier | Kernel | When generic, backward keeps |", "|---|---|---|---|"]
-    lines += [operator_row(name, OPERATORS[name]) for name in names]
     return introduction + "\n".join(lines) + "\n"
 
 

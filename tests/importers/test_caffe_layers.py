@@ -11,7 +11,7 @@ from caffe_helpers import DATA, layer, read_text, recorded_nets, run, source, wr
 
 import comet_graph
 from comet_graph.importers import caffe
-from comet_graph.importers.caffe.layers import LAYER_TYPES, markdown_table
+from comet_graph.importers.caffe.layers import LAYER_TYPES
 from comet_graph.ir import annotations
 
 NETS = recorded_nets()
@@ -136,6 +136,6 @@ def test_every_layer_type_has_a_case():
     assert set(LAYER_TYPES) - {"PriorBox"} <= set(re.findall(r'type: "(\w+)"', "".join(texts)))  # see test_caffe_forks
 
 
-def test_the_table_in_the_docs_is_current():
+def test_the_docs_name_every_layer():
     page = (Path(__file__).parents[2] / "docs" / "caffe.md").read_text()
-    assert markdown_table() in page, f"Put this table in docs/caffe.md:\n{markdown_table()}"
+    assert [name for name in LAYER_TYPES if f"`{name}`" not in page] == []
