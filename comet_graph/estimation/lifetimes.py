@@ -73,7 +73,13 @@ class Lifetimes:
 
     def _add_gradient(self, index: int, value: ir.Value) -> None:
         name = self.gradient_storage.get(str(value.name), str(value.name))
-        readers = sorted({self.position[node] for node in value.consumers()} - {index})
+        # A call such as `index.expand_as(value)` sends nothing back. One that returns a tuple has no type.
+        senders = (
+            node
+            for node in value.consumers()
+            if any(y.dtype is None or y.name in self.plan.differentiated for y in node.outputs)
+        )
+        readers = sorted({self.position[node] for node in senders} - {index})
         if value in self.ends:
             readers.append(len(self.units) - 1)
         for reader in readers[-1:]:

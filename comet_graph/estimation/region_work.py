@@ -25,6 +25,7 @@ UNFUSED_NORM_PASSES = 8  # what a norm's backward takes on top, if its input has
 
 _SCORES_ALIVE = 3, 4  # in forward and in backward
 _QUERIES_WITH_SCORES = 64
+_BESIDE_SCORES = 1.5  # copies of the queries, keys and values and sums of their gradients, for each of those
 _IN_BOTH_TYPES = 1.5  # under autocast, a tile of logits exists narrow and wide
 _PROBE_TILES = 3.0  # of a region's largest value, in the few steps that probe
 _HEAD_LAUNCHES = 14  # for each tile of logits
@@ -212,7 +213,8 @@ class RegionWork:
                 found = max(found, scores / tiles.count)
             elif step.attributes["dropout"]:  # it takes a few queries at a time
                 piece = max(least_tile_bytes("cpu"), scores / tiles.slices * _QUERIES_WITH_SCORES / query[-2])
-                found = max(found, min(scores / tiles.count, piece))
+                beside = _BESIDE_SCORES * 4 * math.prod(query) / tiles.count
+                found = max(found, min(scores / tiles.count, piece) + beside)
         return found
 
     def _producer(self, name: str) -> ir.Node:

@@ -55,14 +55,16 @@ def _is_sliced(rest: Sequence[Any]) -> bool:
 
 def _replay_bytes(name: str, y: Tensor, x: Tensor, *rest: Any) -> tuple[Any, Any]:
     """Beside its input, in forward and in backward. The sizes may be symbolic."""
-    weights, _, layers, _, _, bidirectional = rest[1:7] if _is_padded(rest) else rest[2:8]
+    weights, _, layers, dropout, training, bidirectional = rest[1:7] if _is_padded(rest) else rest[2:8]
     sides, is_fused = 1 + bidirectional, name == "lstm" and _is_padded(rest)
     hidden, inputs = weights[1].shape[1], weights[0].shape[1]
     saved = [saved_features(name, n, hidden, is_fused) for n in (inputs, *[sides * hidden] * (layers - 1))]
-    replayed = sides * sum(saved) + round(LSTM_WORKSPACE * hidden) * is_fused
+    outputs, masks = sides * hidden, 2 * (layers - 1) * bool(dropout and training)
+    replayed = inputs + sides * sum(saved) + masks * outputs + round(LSTM_WORKSPACE * hidden) * is_fused
     slices, step = _SLICES if _is_sliced(rest) else 1, math.prod(y.shape[:-1]) * y.element_size()
-    ends = sides * hidden + inputs  # the gradients that come and go
-    return step * max(2 * sides * hidden, ends + max(saved) // slices), step * (ends + replayed // slices)
+    sums = 2 * sum(w.numel() for w in weights) * y.element_size()  # of the slices' gradients, and reordered copies
+    forward = max(2 * outputs, outputs + inputs + max(saved) // slices)
+    return step * forward, step * (outputs + replayed // slices) + sums
 
 
 def _by_time(run: Callable[..., Any], x: Tensor, state: Any, time: int) -> tuple[Tensor, ...]:

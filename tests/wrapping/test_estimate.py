@@ -60,6 +60,55 @@ def test_totals_are_close_to_the_measured_ones(build, shape, precision):
     assert found["planned"]["largest_batch"] > found["baseline"]["largest_batch"] > 8
 
 
+class Recurrent(nn.Module):
+    def __init__(self, kind, **options):
+        super().__init__()
+        self.first, self.layers = nn.Linear(16, 64), kind(64, 128, 2, batch_first=True, **options)
+
+    def forward(self, x):
+        return self.layers(self.first(x))[0]
+
+
+class Messages(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(n, 64) for n in (16, 64, 64))
+        self.register_buffer("edges", torch.randint(2048, (2, 20_000)))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+            sent = x.index_select(0, self.edges[0])
+            x = torch.zeros_like(x).scatter_add_(0, self.edges[1, :, None].expand_as(sent), sent).relu()
+        return x
+
+
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (lambda: Recurrent(nn.LSTM), (32, 128, 16)),
+        (lambda: Recurrent(nn.LSTM, bidirectional=True), (32, 128, 16)),
+        (lambda: Recurrent(nn.LSTM, dropout=0.1), (32, 128, 16)),
+        (Messages, (2048, 16)),
+    ],
+)
+def test_recurrent_layers_and_message_passing_are_within_a_tenth(build, shape):
+    module, x = build(), torch.randn(shape)
+    found = estimate(module, x, "1GiB", device="cpu").to_dict()
+    for side, net, steps in (("baseline", module, 1), ("planned", comet_graph.wrap(copy.deepcopy(module)), 6)):
+        total = found[side]["total_bytes"] - found[side]["allowance_bytes"]
+        assert total == pytest.approx(measured_total(net, x, "float32", steps), rel=0.1), side
+
+
+def test_a_float32_mixture_of_experts_is_estimated():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2}
+    config = transformers.Qwen3MoeConfig(vocab_size=100, num_hidden_layers=1, num_attention_heads=4, **sizes)
+    model, ids = transformers.Qwen3MoeForCausalLM(config), torch.zeros(4, 128, dtype=torch.long)
+    found = estimate(model, {"input_ids": ids, "labels": ids}, device="cpu", outputs=["loss"]).to_dict()
+    assert 0 < found["planned"]["held_bytes"] < found["baseline"]["held_bytes"] / 2
+
+
 def test_the_largest_batch_is_the_last_that_fits():
     module = convolutions()
     largest = estimate(module, torch.empty(4, 3, 64, 64), "100MiB", device="cpu").to_dict()["baseline"]["largest_batch"]

@@ -20,6 +20,7 @@ class Saves:
     def __init__(self, module: fx.GraphModule, sizes: Sizes) -> None:
         self.module, self.sizes = module, sizes
         self.seen: set[Any] = set()
+        self.given = {storage_of(x) for node in module.graph.find_nodes(op="placeholder") for x in tensors_of(node)}
 
     def of(self, call: fx.Node) -> list[tuple[Tensor, bool]]:
         """A saved tensor for each storage, and whether it will be compressed."""
@@ -41,7 +42,9 @@ class Saves:
         sized = [x for x in (*call.all_input_nodes, call) if annotations.sizes(values[x]) is not None]
         owners = {storage_of(example(x)): values[x] for x in reversed(sized)}
         node.meta["saved"] = [
-            (owners.get(storage_of(x)), self._bytes(x) // x.element_size(), _bits(x), is_lossy) for x, is_lossy in saved
+            (owners.get(storage_of(x)), self._bytes(x) // x.element_size(), _bits(x), is_lossy)
+            for x, is_lossy in saved
+            if storage_of(x) in owners or storage_of(x) not in self.given
         ]
         parts = (getattr(self.module, str(x.target), None) for x in call.all_input_nodes if x.op == "get_attr")
         if body := next((part for part in parts if isinstance(part, fx.GraphModule)), None):
