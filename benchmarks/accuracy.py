@@ -8,6 +8,7 @@ OUT/accuracy.jsonl and never repeated, so the command can be stopped and resumed
 """
 
 import argparse
+import contextlib
 import functools
 import itertools
 import json
@@ -24,15 +25,19 @@ from scipy import stats
 from torch import nn
 
 import comet_graph
+from comet_graph.ir.plan import Plan
+from comet_graph.passes.schedule import fit_budget
+from comet_graph.passes.schedule.candidates import Option
 from comet_graph.runtime.bounds import allocation
 from comet_graph.runtime.storage.bound import LOOSEST, LOOSEST_BELOW
 
 # The options for `wrap`. `lossless` differs from plain only in rounding, so it shows what chance alone does.
 # `tenfold` magnifies what the noise does, until it stands out from chance. Its bounds may pass their usual limits.
+# `replay` takes the plan that holds least. Large jobs get such a plan by default, and jobs as small as these don't.
 VARIANTS: dict[str, dict[str, Any] | None] = {
     "plain": None,
     "default": {},
-    "min": {"memory_budget": "min"},
+    "replay": {},
     "lossless": {"policy": "lossless"},
     "tenfold": {"noise_share": 0.3},
 }
@@ -49,6 +54,17 @@ FOLDERS = {"cifar": "cifar", "cifar_branch": "cifar", "resnet18": "fashion", "vi
 Run = dict[str, Any]
 
 
+def patched_for(variant: str) -> contextlib.AbstractContextManager[Any]:
+    def holding_least(plan: Plan, options: Sequence[Option]) -> Option:
+        return min(options, key=lambda option: (option.candidate.held, option.point.seconds))
+
+    if variant == "replay":
+        return mock.patch.object(fit_budget, "_default", holding_least)
+    if variant == "tenfold":
+        return mock.patch.multiple(allocation, LOOSEST=4 * LOOSEST, LOOSEST_BELOW=4 * LOOSEST_BELOW)
+    return contextlib.nullcontext()
+
+
 def run(task: str, variant: str, seed: int, arguments: argparse.Namespace) -> Run:
     train: Any = TASKS[task]
     if task in FOLDERS:
@@ -63,11 +79,15 @@ def run(task: str, variant: str, seed: int, arguments: argparse.Namespace) -> Ru
 
     torch.manual_seed(seed)
     begun = time.process_time()
-    factor = 4 if variant == "tenfold" else 1
-    with mock.patch.multiple(allocation, LOOSEST=factor * LOOSEST, LOOSEST_BELOW=factor * LOOSEST_BELOW):
+    with patched_for(variant):
         found = {key: round(value, 4) for key, value in train(prepare, seed).items()}
+    codes = [edge for net in wrapped for edge in comet_graph.report(net) if edge.action == "compress"]
     ratio = comet_graph.report(wrapped[0]).ratio if wrapped else None
-    return found | {"ratio": ratio and round(ratio, 1), "seconds": round(time.process_time() - begun)}
+    return found | {
+        "codes": len(codes),
+        "ratio": ratio and round(ratio, 1),
+        "seconds": round(time.process_time() - begun),
+    }
 
 
 def interval(changes: Sequence[float], digits: int, unit: str = "") -> str:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from accuracy_tasks import Prepare, Result
@@ -31,12 +31,15 @@ def resnet18(folder: Path, prepare: Prepare, seed: int) -> Result:
     return judge(net, enlarged, test)
 
 
-def vit(folder: Path, prepare: Prepare, seed: int) -> Result:
+def small_vit() -> nn.Module:
     from timm.models import VisionTransformer
 
+    return VisionTransformer(28, 7, in_chans=1, num_classes=10, embed_dim=64, depth=4, num_heads=2)
+
+
+def vit(folder: Path, prepare: Prepare, seed: int) -> Result:
     train, test = read_fashion(folder)
-    module = VisionTransformer(28, 7, in_chans=1, num_classes=10, embed_dim=64, depth=4, num_heads=2)
-    net = prepare(module, train.images[:VIT_BATCH])
+    net = prepare(small_vit(), train.images[:VIT_BATCH])
     batches = shuffled_batches(len(train.labels), 1, seed, VIT_BATCH)
     fit(
         net, one_cycle(torch.optim.AdamW(net.parameters(), 1e-3, fused=True), len(batches)), batches, train, torch.clone
