@@ -56,6 +56,7 @@ def _judged(manager: Manager, edges: Sequence[str], trial: Trial, weights: Colle
     audits, known, (first, second) = manager.audits, manager.noise.spreads, ends
     usual = statistics.median(known.values() or [1.0])
     spreads = {name: known.get(name, usual) if name in weights else 1.0 for name in first}
+    spreads |= {name: spreads[name] / manager.noise.magnification for name in first if not first[name].is_vector}
     verdict = Verdict(first, second, spreads, manager.policy.noise_share, audits.measured)
     if not (unknown := set(verdict.excused) - audits.zeros):
         return verdict

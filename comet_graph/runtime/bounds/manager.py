@@ -26,6 +26,7 @@ from comet_graph.runtime.bounds.noise import NoiseEstimate
 from comet_graph.runtime.bounds.probe import Probe
 from comet_graph.runtime.bounds.sampling import sample
 from comet_graph.runtime.bounds.step_watch import StepWatch
+from comet_graph.runtime.bounds.whitening import WhiteningWatch
 from comet_graph.runtime.spec import Edge, Policy
 from comet_graph.runtime.storage.bound import TIGHTEST, Bound
 from comet_graph.runtime.storage.scales import Survey
@@ -79,6 +80,7 @@ class Manager:
         self.guesses_scales = False  # of a shadow, whose original is probing
         self.listings: dict[int, Any] = {}  # the latest of each graph, for printing
         self.watch = StepWatch()
+        self.whitening = WhiteningWatch()
         self.surveys: dict[str, Survey] = {}
         self.comet = CometRule(policy)
         self.refit = False  # the bounds have moved since the coders were chosen
@@ -115,7 +117,7 @@ class Manager:
     def add_opaque(self, name: str, edge: Edge | None = None) -> None:
         """A value that an opaque call saves. No probe sees into the call, so only an audit moves its bound."""
         if name not in self.edges and self.policy.name != "lossless":
-            bound = _OPAQUE_BOUND * min(self.policy.noise_share / Policy.noise_share, 1.0) ** 0.5
+            bound = _OPAQUE_BOUND * min(self.noise.target / Policy.noise_share, 1.0) ** 0.5
             self._register({name: edge or Edge("compress", bound=bound)})
 
     def _register(self, edges: Mapping[str, Edge]) -> bool:
@@ -151,7 +153,8 @@ class Manager:
         twin = copy.copy(self)
         twin.edges, twin.awaited, twin.bounds = dict(self.edges), dict(self.awaited), dict(self.bounds)
         twin.given_up, twin.audits = set(self.given_up), Audits()
-        twin.noise, twin.refit, twin.trials = NoiseEstimate(0.0), False, None
+        twin.noise, twin.refit, twin.trials = NoiseEstimate(self.noise.target), False, None
+        twin.whitening = WhiteningWatch()
         twin.usage, twin.mask_bytes, twin.kept_bytes = {}, {}, {}
         twin.noise.stop()
         twin.tighten(finer)
@@ -166,10 +169,20 @@ class Manager:
     @_locked
     def turn(self) -> None:
         """Call before a forward or a backward pass. Near a probe, it looks whether a training step has ended."""
+        if magnification := self.whitening.take():
+            self._magnify(magnification)
         if not (self._follows_noise() and self.noise.has_question(self.steps)):
             return
         if self.noise.turn(self.steps, self.watch.ending()):
             self._reallocate()
+
+    def _magnify(self, fresh: float) -> None:
+        """Bounds tighten at once, also those that no probe moves. They loosen when the probes next say so."""
+        before = self.noise.magnification
+        self.noise.magnification = max(fresh, (fresh + before) / 2, 1.0)
+        if (factor := (before / self.noise.magnification) ** 0.5) < 1:
+            bounds = {name: bound for name, bound in self.bounds.items() if self.is_free(name)}
+            self._update({name: x.at_most(max(x.value * factor, TIGHTEST)) for name, x in bounds.items()})
 
     def before_encoding(self, code: Coded, part: Part, value: Tensor) -> None:
         if self.guesses_scales or self._wants_noise():  # which would also distort the step's time for a trial
@@ -227,6 +240,8 @@ class Manager:
             self.ratios |= {name: raw / max(stored, 1) for name, (raw, stored) in self.usage.items()}
             if self._wants_comet():
                 self.comet.add(found)
+            if self.policy.name == "noise":
+                self.whitening.listen()
             if self._wants_noise() and self.noise.add(found):
                 self._reallocate()
         while self.surveys:

@@ -21,8 +21,9 @@ _HOPELESS = 2  # times the target, at the tightest bound
 class NoiseEstimate:
     """Probes come in rounds of a few steps. A step is all the backward passes that the optimizer applies together."""
 
-    def __init__(self, target: float) -> None:
-        self.target = target
+    def __init__(self, share: float) -> None:
+        self.share = share
+        self.magnification = 1.0  # of a gradient's share, in the optimizer's update
         self.pending = _FIRST_ROUND  # steps that this round still needs
         self.next_step = _FIRST_GAP  # counted in backward passes
         self.open: StepSum | None = None
@@ -36,6 +37,10 @@ class NoiseEstimate:
         self.elements: dict[str, int] = {}  # by edge
         self.smooth: set[str] = set()
         self.spreads: dict[str, float] = {}  # by weight: its gradient's variance over the square of one pass's
+
+    @property
+    def target(self) -> float:
+        return self.share / self.magnification
 
     def is_near(self, passes: int) -> bool:
         """Whether steps must be told apart: in a round, and from the pass before it."""
@@ -155,6 +160,7 @@ class NoiseEstimate:
 
     def state(self) -> dict[str, Any]:
         return {
+            "magnification": self.magnification,
             "pending": self.pending,
             "next_step": self.next_step,
             "last_ending": self.last_ending and self.last_ending.name,
@@ -169,6 +175,7 @@ class NoiseEstimate:
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
+        self.magnification = state.get("magnification", 1.0)
         self.pending, self.next_step = state["pending"], state["next_step"]
         self.last_ending = state["last_ending"] and Ending[state["last_ending"]]
         self.shares, self.earlier = ({Term(*row[:3]): row[3] for row in state[key]} for key in ("shares", "earlier"))

@@ -1,0 +1,67 @@
+"""Notices optimizers such as Muon, which give every direction of a matrix's gradient the same say.
+
+Our error is white and a gradient isn't, so in their updates its share can be thousands of times larger.
+"""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+_FAMILIES = ("muon", "shampoo", "soap")
+_LARGEST_GAIN = 3.4445**5  # of Muon's five iterations, on a gradient of norm 1
+_MOST_MATRICES = 16
+_MOST_MAGNIFICATION = 1e4  # a finer error is lost in Muon's own rounding to bfloat16
+
+
+class WhiteningWatch:
+    """Any such optimizer in the process counts, since it may hold copies or shards of the weights."""
+
+    def __init__(self) -> None:
+        self.found = 0.0
+
+    def listen(self) -> None:
+        _register_hook()
+        _LISTENERS.add(self)
+
+    def take(self) -> float:
+        """The magnification in the steps since `listen`, or 0 if none had any."""
+        _LISTENERS.discard(self)
+        found, self.found = self.found, 0.0
+        return found
+
+
+_LISTENERS: weakref.WeakSet[WhiteningWatch] = weakref.WeakSet()
+
+
+@functools.cache
+def _register_hook() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+
+
+def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    names = "".join([kind.__name__ for kind in type(optimizer).__mro__]).lower()
+    if not any([family in names for family in _FAMILIES]) or not _LISTENERS:
+        return
+    weights = [x for group in optimizer.param_groups if group.get("use_muon", True) for x in group["params"]]
+    grads = [x.grad for x in weights if x.grad is not None and x.dim() > 1]
+    found = max(map(magnification, grads[:: len(grads) // _MOST_MATRICES + 1]), default=0.0)
+    for watch in list(_LISTENERS):
+        watch.found = max(watch.found, found)
+
+
+@torch.no_grad()
+def magnification(grad: Tensor) -> float:
+    """About how many times a small white error's share of the square grows when the gradient is orthogonalised."""
+    if type(grad) is not Tensor or grad.layout is not torch.strided:
+        return _MOST_MAGNIFICATION  # a shard doesn't show the whole
+    matrix = grad.flatten(1).double()
+    matrix = (matrix if len(matrix) <= matrix.shape[1] else matrix.T) / matrix.norm()
+    if not matrix.isfinite().all():
+        return 0.0
+    squares = torch.linalg.eigvalsh(matrix @ matrix.T).clamp(min=0)
+    gains = squares.reciprocal().clamp(max=_LARGEST_GAIN**2)
+    return min(float(gains.mean() / (gains * squares).sum()), _MOST_MAGNIFICATION)

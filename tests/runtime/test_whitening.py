@@ -1,0 +1,69 @@
+"""The noise share under an optimizer that orthogonalises its updates, judged by plain PyTorch and Muon itself."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import comet_graph
+
+pytestmark = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch.optim.Muon")
+
+
+def network():
+    torch.manual_seed(0)
+    widths = [64, 96, 96, 64]
+    layers = [layer for a, b in zip(widths, widths[1:]) for layer in (nn.Linear(a, b, bias=False), nn.GELU())]
+    return nn.Sequential(*layers[:-1])
+
+
+def backward(net, seed):
+    """Most directions of the input are faint, as in real data."""
+    draw = torch.Generator().manual_seed(seed)
+    x = torch.randn(512, 64, generator=draw) / torch.arange(1, 65)
+    net.zero_grad()
+    F.mse_loss(net(4 * x), torch.randn(512, 64, generator=draw)).backward()
+
+
+def updates(net, seed):
+    backward(net, seed)
+    copies = [torch.zeros_like(weight) for weight in net.parameters()]
+    for weight, own in zip(net.parameters(), copies, strict=True):
+        own.grad = weight.grad
+    torch.optim.Muon(copies, 1.0, momentum=0.0, nesterov=False).step()
+    return copies
+
+
+def test_muons_updates_keep_the_share():
+    plain = network()
+    net = comet_graph.wrap(copy.deepcopy(plain))
+    ours, exact = ([updates(side, seed) for seed in range(12)][1:] for side in (net, plain))
+    for found, wanted in zip(zip(*ours, strict=True), zip(*exact, strict=True), strict=True):
+        found, wanted = torch.stack(found), torch.stack(wanted)
+        assert (found - wanted).square().mean(0).sum() < 0.03 * wanted.var(0).sum()
+    assert 0 < comet_graph.report(net).held_bytes < 512 * 96 * 4 * 2
+
+
+def test_other_optimizers_leave_the_bounds_alone():
+    def bounds(make):
+        net = comet_graph.wrap(network())
+        optimizer = make(net.parameters())
+        for seed in range(4):
+            backward(net, seed)
+            optimizer.step()
+        return [edge.bound for edge in comet_graph.report(net) if edge.bound]
+
+    assert min(bounds(lambda weights: torch.optim.AdamW(weights, 0.0))) > 0.03
+    assert max(bounds(lambda weights: torch.optim.Muon(weights, 0.0))) < 0.03
+
+
+def test_a_compiled_optimizer_step_stays_one_graph():
+    net = comet_graph.wrap(network())
+    optimizer, before = torch.optim.SGD(net.parameters(), 0.1), net[0].weight.detach().clone()
+    backward(net, 0)
+    graphs = []
+    torch.compile(lambda: optimizer.step(), backend=lambda graph, _: graphs.append(graph) or graph)()
+    assert len(graphs) == 1
+    torch.testing.assert_close(net[0].weight, before - 0.1 * net[0].weight.grad)
