@@ -20,11 +20,12 @@ from comet_graph.codec.norms import (
 from comet_graph.codec.packed import CODERS, Packed, PackedBits
 from comet_graph.codec.seeds import mix, spaced
 from comet_graph.codec.typical import typical_step
-from comet_graph.codec.vectors import Moments, NormSettings, Vector
+from comet_graph.codec.vectors import SILU, Moments, NormSettings, Vector
 from comet_graph.codec.window import Window
 
 __all__ = [
     "CODERS",
+    "SILU",
     "Grid",
     "Moments",
     "NormSettings",

@@ -30,7 +30,14 @@ class Backend(Protocol):
     def encode(self, x: Tensor, layout: Layout, grid: Grid, coder: str, site: Hashable) -> Buffer: ...
 
     def decode(
-        self, packed: Packed, start: int, out: Tensor, scale: Tensor | None, offset: Tensor | None, rectify: bool
+        self,
+        packed: Packed,
+        start: int,
+        out: Tensor,
+        scale: Tensor | None,
+        offset: Tensor | None,
+        rectify: bool,
+        silu: bool,
     ) -> None:
         """`scale` and `offset` come together or not at all. `start` and out's size are multiples of `columns`."""
 

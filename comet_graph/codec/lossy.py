@@ -53,11 +53,12 @@ def decode(
     scale: Tensor | None = None,
     offset: Tensor | None = None,
     rectify: bool = False,
+    silu: bool = False,
 ) -> Tensor:
     """The rounded tensor x̃, or the range `rows` of its first dimension.
 
     With `scale` (default 1) or `offset` (default 0), the result is scale * (x̃ - origin) + offset.
-    With `rectify` it is 0 exactly where the original had t <= 0, and nowhere else.
+    With `rectify` it is 0 exactly where the original had t <= 0, and nowhere else. With `silu` it passes through that.
     """
     if packed.version != FORMAT_VERSION:
         raise CometError(f"This tensor was packed in format {packed.version}; this release reads {FORMAT_VERSION}.")
@@ -66,14 +67,14 @@ def decode(
     span = (0, packed.layout.shape) if rows is None else packed.layout.span(rows)
     if span is None:
         assert rows is not None
-        return decode(packed, scale=scale, offset=offset, rectify=rectify)[rows[0] : rows[1]].clone()
+        return decode(packed, scale=scale, offset=offset, rectify=rectify, silu=silu)[rows[0] : rows[1]].clone()
     (start, shape), data = span, packed.buffer.data
     out = torch.empty_strided(shape, packed.layout.strides, dtype=packed.dtype, device=data.device)
     if scale is not None or offset is not None:
         scale = channel_values("scale", out.new_ones(()) if scale is None else scale, shape, out.device)
         offset = channel_values("offset", out.new_zeros(()) if offset is None else offset, shape, out.device)
     if out.numel():
-        backends.backend_for(data).decode(packed, start, out, scale, offset, rectify)
+        backends.backend_for(data).decode(packed, start, out, scale, offset, rectify, silu)
     return out
 
 

@@ -1,7 +1,7 @@
 """A norm with its addition and activation, fused with the codec. Each function is one launch.
 
 These run for every tile, so they check nothing but what `fuses` does. An activation is given by its `leak`, the slope
-below zero: 0 for ReLU, 1 for none.
+below zero: 0 for ReLU, 1 for none. `SILU` stands for that activation, which takes no addend and no gate.
 """
 
 from collections.abc import Hashable

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 FARTHEST_THRESHOLD = 1e4  # in standard deviations; float32 still resolves a step that far out
+SILU = -1.0  # in place of an activation's leak
 
 
 class Vector(enum.IntEnum):

@@ -6,6 +6,7 @@ from comet_graph.runtime.kernels import Kernel
 from comet_graph.runtime.kernels.norms import LiveNorm
 from comet_graph.runtime.kernels.weighted import Weighted
 from comet_graph.runtime.spec import Step
+from comet_graph.runtime.steps.chains import leak_of
 from comet_graph.runtime.steps.schedule import Schedule
 
 Changes = list[tuple[str, float]]  # a value, and how many tiles of its size come or go
@@ -85,8 +86,10 @@ class BackwardWalk:
 
 
 def is_read_off_code(schedule: Schedule, name: str) -> bool:
-    """Whether it is a norm's output, or its ReLU's, that the decoder gives in one pass."""
+    """Whether it is a norm's output, or its activation's, that the decoder gives in one pass."""
     step = schedule.producers[name]
+    if step.kernel == "silu" and (before := step.inputs[0]) in schedule.producers and schedule.is_derived(before):
+        step = schedule.producers[before]
     norm = schedule.split_norm(step) or step
     return isinstance(norm.prototype, LiveNorm) and _has_own_grid(schedule, norm.inputs[0])
 
@@ -104,14 +107,15 @@ def fused_steps(schedule: Schedule) -> dict[str, str]:
 
 
 def _chains(schedule: Schedule) -> dict[str, Step]:
-    """A norm, any addition and a ReLU are one launch, which reads codes as they are. By their outputs, the norm."""
+    """A norm, any addition and an activation are one launch, straight on the code. By their outputs, the norm."""
     found: dict[str, Step] = {}
     for step in schedule.region.steps:
         if isinstance(step.prototype, LiveNorm):
             found[step.output] = step
-        elif step.kernel in ("add", "relu", "leaky_relu"):
-            before = next((name for name in step.inputs if name in found), None)
-            if before is not None and schedule.producers[before].kernel not in ("relu", "leaky_relu", step.kernel):
+        elif (before := next((name for name in step.inputs if name in found), None)) is not None:
+            earlier = schedule.producers[before]
+            is_open = earlier is found[before] or (earlier.kernel == "add" != step.kernel)
+            if is_open and (step.kernel == "add" or leak_of(step, earlier.kernel == "add") != 1):
                 found[step.output] = found[before]
     return found
 

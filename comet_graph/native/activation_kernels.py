@@ -48,6 +48,15 @@ def activation(code: Code, fields: Array, kind: Activation, is_backward: bool) -
         output.store_some(element, result, lanes)
 
 
+def silu(x: Value) -> Value:
+    return x * _logistic_gate(x, "silu")[0]
+
+
+def silu_slope(x: Value) -> Value:
+    gate, slope = _logistic_gate(x, "silu")
+    return x.times_plus(slope, gate)
+
+
 def _normal_gate(x: Value) -> tuple[Value, Value]:
     """The gate and its derivative."""
     bell, t = _exp(x * x * -0.5), x.like(1) / abs(x).times_plus(_ERFC_SCALE / math.sqrt(2), 1)

@@ -77,6 +77,39 @@ def test_the_cuda_kernels(device, dtype, monkeypatch):
     assert_agrees_with_the_reference(dtype, device)
 
 
+def assert_silu_is_pytorchs(dtype, device):
+    torch.manual_seed(0)
+    x, grad = (cases.with_layout(torch.randn(3, 40, 7, 5).to(dtype), "channels_last") for _ in range(2))
+    x[0, 1, 2, 3] = 300  # stored as it is
+    weight, bias = 3 * torch.randn(2, 40)
+    before = torch.nn.functional.batch_norm(x.float(), None, None, weight, bias, training=True).requires_grad_()
+    expected = torch.nn.functional.silu(before)
+    (gated,) = torch.autograd.grad(expected, before, grad.float())
+
+    x, grad, weight, bias = (each.to(device) for each in (x, grad, weight, bias))
+    table = codec.measured_table(x, weight, bias, None, NormSettings(1e-5, 105, step=2e-4))
+    grid, alone = Grid(table[Vector.STEP], table[Vector.ORIGIN], Symbols.PLAIN, 1.0, 0), torch.empty_like(x)
+    codec.normalise(x, table, None, codec.SILU, alone)
+    packed = codec.normalise_and_encode(x, table, None, codec.SILU, x, grid, "blocks")
+    decoded = codec.decode(packed, scale=table[Vector.GAIN], offset=table[Vector.OUTPUT_AT_ORIGIN], silu=True)
+    codec.norm_sums(packed, table, grad, None, None, codec.SILU, grad, None)
+    close = 2e-3 if dtype is torch.float32 else 4e-2
+    for found, wanted in ((alone, expected), (x, expected), (decoded, expected), (grad, gated)):
+        torch.testing.assert_close(found.cpu().float(), wanted.detach(), rtol=close, atol=close)
+
+
+@pytest.mark.parametrize("backend", [cpu, reference])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_silu_on_the_cpu(backend, dtype):
+    with cases.using(backend):
+        assert_silu_is_pytorchs(dtype, "cpu")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_silu_on_cuda(device, dtype):
+    assert_silu_is_pytorchs(dtype, device)
+
+
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("leak", [0.0, 0.1])
 def test_a_layer_equals_batch_norm(threads, leak):

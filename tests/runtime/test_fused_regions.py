@@ -44,12 +44,14 @@ def norm(twin, kind, x):
 
 
 def residual_network(kind, rank):
-    """Has a norm before each of ReLU, a leaky ReLU, an addition, both of those, and a smooth activation."""
+    """Has a norm before each of ReLU, a leaky ReLU, an addition, both of those, SiLU and GELU."""
     twin = Twin((3, *{1: [40], 2: [12, 6], 3: [8, 4, 4]}[rank]))
     twin.opset = 21
     x = twin.relu(norm(twin, kind, twin.conv("x", 8)))
     inner = twin.unary("LeakyRelu", norm(twin, kind, twin.conv(x, 8)), lambda x: F.leaky_relu(x, 0.125), alpha=0.125)
     x = twin.relu(twin.binary("Add", norm(twin, kind, twin.conv(inner, 8, bias=True)), x))
+    before = norm(twin, kind, twin.conv(x, 8))
+    x = twin.binary("Mul", before, twin.unary("Sigmoid", before, torch.sigmoid))
     both = twin.binary("Add", norm(twin, kind, twin.conv(x, 8)), norm(twin, kind, twin.conv(x, 8, 1)))
     return twin.head(twin.unary("Gelu", norm(twin, kind, twin.conv(both, 8)), F.gelu))
 

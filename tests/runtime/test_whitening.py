@@ -14,9 +14,8 @@ pytestmark = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs 
 
 def network():
     torch.manual_seed(0)
-    widths = [64, 96, 96, 64]
-    layers = [layer for a, b in zip(widths, widths[1:]) for layer in (nn.Linear(a, b, bias=False), nn.GELU())]
-    return nn.Sequential(*layers[:-1])
+    first, second, third = (nn.Linear(*widths, bias=False) for widths in ((64, 96), (96, 96), (96, 64)))
+    return nn.Sequential(first, nn.GELU(), second, nn.GELU(), third)
 
 
 def backward(net, seed):

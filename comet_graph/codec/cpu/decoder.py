@@ -11,8 +11,9 @@ from comet_graph.codec.cpu.tiles import STRIP, Strips, marked_slots
 from comet_graph.codec.grid import Symbols
 from comet_graph.codec.layout import BLOCK
 from comet_graph.codec.packed import RAW
+from comet_graph.native.activation_kernels import silu
 from comet_graph.native.code import Array, Code
-from comet_graph.native.floats import from_stored, stored_type, to_stored
+from comet_graph.native.floats import from_stored, rounded, stored_type, to_stored
 from comet_graph.native.kernels import Field, read_job, shared_parts
 from comet_graph.native.values import I16, I32, I64, Value
 
@@ -31,8 +32,8 @@ class DecodeFields(NamedTuple):
     rectify: Field
 
 
-def decode(code: Code, job: Array, dtype: torch.dtype, symbols: Symbols) -> None:
-    decoder = Decoder(code, job, dtype, symbols)
+def decode(code: Code, job: Array, dtype: torch.dtype, symbols: Symbols, is_silu: bool) -> None:
+    decoder = (_SiluDecoder if is_silu else Decoder)(code, job, dtype, symbols)
     with shared_parts(code, job, decoder.parts) as part, code.loop(*decoder.chunks_of(part)) as chunk:
         decoder.read(chunk)
 
@@ -108,3 +109,12 @@ class Decoder(TensorKernel):
             with code.when((element >= geometry.start) & (element < geometry.stop)):
                 self.put_exception(element, slot, stored.at(index.value))
             index.value += 1
+
+
+class _SiluDecoder(Decoder):
+    def put(self, strips: Strips, element: Value, place: Value, values: Value, lanes: Value) -> None:
+        super().put(strips, element, place, silu(rounded(values, self.dtype)), lanes)
+
+    def put_exception(self, element: Value, slot: Value, stored: Array) -> None:
+        values = silu(rounded(self.transformed(element, stored)[0], self.dtype))
+        self._output.store(element, to_stored(values, self.dtype).shuffle([0]))

@@ -79,11 +79,19 @@ def run_encoder(
     return Buffer(data)
 
 
-def decode(packed: Packed, start: int, out: Tensor, scale: Tensor | None, offset: Tensor | None, rectify: bool) -> None:
+def decode(
+    packed: Packed,
+    start: int,
+    out: Tensor,
+    scale: Tensor | None,
+    offset: Tensor | None,
+    rectify: bool,
+    silu: bool = False,
+) -> None:
     affine = None
     if scale is not None and offset is not None:
         affine = (scale.data_ptr(), scale.numel(), offset.data_ptr(), offset.numel())
-    run_decoder(decoder.decode, packed, start, start + out.numel(), out.data_ptr(), affine, rectify, ())
+    run_decoder(decoder.decode, packed, start, start + out.numel(), out.data_ptr(), affine, rectify, (), silu)
 
 
 def run_decoder(
@@ -95,13 +103,14 @@ def run_decoder(
     affine: tuple[int, ...] | None,
     rectify: bool,
     later_fields: tuple[int, ...],
+    *variant: bool,
 ) -> None:
     """Its job starts with a Geometry, GridFields and DecodeFields. `affine` is two tables, scale and offset."""
     read_chunk = compiled(chunks.read_chunk, packed.coder, packed.layout.columns == 1)
     job = _tensor_job(packed.layout, packed.grid, start, stop, affine is not None and max(affine[1::2]) > 1)
     tables = affine or (bits_of(1.0), 0, *job[_ORIGIN])
     job += (packed.buffer.data.data_ptr(), read_chunk.address, output, *tables, affine is not None, rectify)
-    run(compiled(write, packed.dtype, packed.grid.symbols), job + later_fields, stop - start)
+    run(compiled(write, packed.dtype, packed.grid.symbols, *variant), job + later_fields, stop - start)
 
 
 def statistics(x: Tensor) -> Tensor:

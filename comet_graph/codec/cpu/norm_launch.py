@@ -12,7 +12,7 @@ from comet_graph.codec.cpu.launch import bits_of, run_decoder, run_encoder
 from comet_graph.codec.grid import Grid
 from comet_graph.codec.layout import Layout
 from comet_graph.codec.packed import Buffer, Packed, PackedBits
-from comet_graph.codec.vectors import Moments, NormSettings, Vector
+from comet_graph.codec.vectors import SILU, Moments, NormSettings, Vector
 from comet_graph.native.kernels import compiled
 from comet_graph.native.threads import run, run_alone, thread_count
 
@@ -81,7 +81,8 @@ def _normalise_fields(x: Tensor, table: Tensor, addend: Tensor | None, leak: flo
 
 def normalise(x: Tensor, layout: Layout, table: Tensor, addend: Tensor | None, leak: float, out: Tensor) -> None:
     matrix = (layout.count // layout.columns, layout.columns, _parts(layout.count))
-    run(compiled(norms.normalise, x.dtype), matrix + _normalise_fields(x, table, addend, leak, out), layout.count)
+    kernel = compiled(norms.normalise, x.dtype, leak == SILU)
+    run(kernel, matrix + _normalise_fields(x, table, addend, leak, out), layout.count)
 
 
 def normalise_and_encode(
@@ -95,7 +96,7 @@ def normalise_and_encode(
     coder: str,
     site: Hashable,
 ) -> Buffer:
-    kernel = compiled(norms.normalise_and_encode, x.dtype, grid.symbols)
+    kernel = compiled(norms.normalise_and_encode, x.dtype, grid.symbols, leak == SILU)
     return run_encoder(kernel, x, layout, grid, coder, _normalise_fields(x, table, addend, leak, out))
 
 
@@ -120,8 +121,10 @@ def norm_sums(
         sums = table.new_empty((_parts(count), 2, channels), dtype=torch.float64)
     gates = (0, gate.words.data_ptr()) if isinstance(gate, PackedBits) else (0 if gate is None else gate.data_ptr(), 0)
     tensors = (grad.data_ptr(), 0 if extra is None else extra.data_ptr(), *gates, 0 if out is None else out.data_ptr())
-    rest = (*tensors, bits_of(leak), sums.data_ptr(), sums.shape[0], fresh)
-    run_decoder(norms.norm_sums, packed, 0, count, 0, _normal_fields(table.data_ptr(), channels), False, rest)
+    rest = (table.data_ptr(), *tensors, bits_of(leak), sums.data_ptr(), sums.shape[0], fresh)
+    run_decoder(
+        norms.norm_sums, packed, 0, count, 0, _normal_fields(table.data_ptr(), channels), False, rest, leak == SILU
+    )
     return sums
 
 

@@ -12,6 +12,7 @@ from comet_graph.codec.cpu.tiles import STRIP, Strip, Strips
 from comet_graph.codec.grid import Symbols
 from comet_graph.codec.layout import BLOCK, CHUNK
 from comet_graph.codec.vectors import Vector
+from comet_graph.native.activation_kernels import silu, silu_slope
 from comet_graph.native.code import Array, Code
 from comet_graph.native.floats import from_stored, rounded, stored_type, to_stored
 from comet_graph.native.kernels import Field, read_job, shared_parts
@@ -35,6 +36,7 @@ class NormaliseFields(NamedTuple):
 
 
 class SumsFields(NamedTuple):
+    table: Field
     grad: Field
     extra: Field  # or 0, as are the next three
     gate_values: Field
@@ -121,7 +123,8 @@ def moment_sums(code: Code, job: Array, dtype: torch.dtype) -> None:
 
 
 class _Normaliser:
-    def __init__(self, code: Code, fields: NormaliseFields, channels: Value, dtype: torch.dtype) -> None:
+    def __init__(self, code: Code, fields: NormaliseFields, channels: Value, dtype: torch.dtype, is_silu: bool) -> None:
+        self.is_silu = is_silu
         self.code, self.table, self.channels, self.dtype = code, fields.table, channels, dtype
         self.x, self.addend, self.out = (
             _Elements(code, at, dtype) for at in (fields.source, fields.addend, fields.output)
@@ -139,29 +142,34 @@ class _Normaliser:
             self.out.stored.prefetch(element + ahead)
             y = rounded((self.x.load(element, lanes) - mean) * gain + bias, self.dtype)
             y = self.addend.added_to(code, y, element, lanes, ahead)
-            self.out.store(element, _leaked(y, ~(y < 0), self.leak, self.dtype), lanes)
+            self.out.store(element, silu(y) if self.is_silu else _leaked(y, ~(y < 0), self.leak, self.dtype), lanes)
 
 
-def normalise(code: Code, job: Array, dtype: torch.dtype) -> None:
+def normalise(code: Code, job: Array, dtype: torch.dtype, is_silu: bool) -> None:
     matrix = read_job(job, Matrix)
-    normaliser = _Normaliser(code, read_job(job.at(len(Matrix._fields)), NormaliseFields), matrix.channels, dtype)
+    fields = read_job(job.at(len(Matrix._fields)), NormaliseFields)
+    normaliser = _Normaliser(code, fields, matrix.channels, dtype, is_silu)
     with shared_parts(code, job, matrix.parts) as part, _bands(code, matrix, part) as (top, bottom, channel, lanes):
         normaliser.write(top * matrix.channels + channel, bottom - top, channel, lanes, matrix.channels * _BAND)
 
 
 class _NormalisingEncoder(Encoder):
+    is_silu = False
+
     def write(self, chunk: Value, strips: Strips, out: Array) -> Value:
         """The output comes last, since it may replace the values that a chunk stores as they are."""
         size = super().write(chunk, strips, out)
         fields = read_job(self.own_fields.at(len(EncodeFields._fields)), NormaliseFields)
-        normaliser = _Normaliser(self.code, fields, self.geometry.columns, self.dtype)
+        normaliser = _Normaliser(self.code, fields, self.geometry.columns, self.dtype, self.is_silu)
         with strips.each() as strip:
             normaliser.write(strip.element, strip.rows, strip.channel, strip.lanes, strips.to_next_chunk)
         return size
 
 
-def normalise_and_encode(code: Code, job: Array, dtype: torch.dtype, symbols: Symbols) -> None:
-    _NormalisingEncoder(code, job, dtype, symbols).run()
+def normalise_and_encode(code: Code, job: Array, dtype: torch.dtype, symbols: Symbols, is_silu: bool) -> None:
+    encoder = _NormalisingEncoder(code, job, dtype, symbols)
+    encoder.is_silu = is_silu
+    encoder.run()
 
 
 class _NormalDecoder(Decoder):
@@ -184,7 +192,7 @@ class _NormalDecoder(Decoder):
         return _vectors(self.code, table, self.geometry.columns, strip.channel, strip.lanes, *wanted)
 
 
-def norm_sums(code: Code, job: Array, dtype: torch.dtype, symbols: Symbols) -> None:
+def norm_sums(code: Code, job: Array, dtype: torch.dtype, symbols: Symbols, is_silu: bool) -> None:
     decoder = _NormalDecoder(code, job, dtype, symbols)
     fields, channels, chunks = (
         read_job(decoder.later_fields, SumsFields),
@@ -219,11 +227,16 @@ def norm_sums(code: Code, job: Array, dtype: torch.dtype, symbols: Symbols) -> N
             with strips.each() as strip:
                 products, total = (code.variable(code.zeros(F32, STRIP)) for _ in range(2))
                 lanes, ahead = strip.lanes, strips.to_next_chunk
+                weight, bias = decoder.vectors(fields.table, strip, Vector.WEIGHT, Vector.BIAS)
                 with strips.rows(strip) as (element, place):
                     grad.stored.prefetch(element + ahead)
                     g = extra.added_to(code, grad.load(element, lanes), element, lanes, ahead)
-                    g = _leaked(g, is_open(element, place, lanes, ahead), leak, dtype)
-                    products.value += g * decoder.normal.load(place, STRIP)
+                    normal = decoder.normal.load(place, STRIP)
+                    if is_silu:
+                        g = rounded(g * silu_slope(normal * weight + bias), dtype)
+                    else:
+                        g = _leaked(g, is_open(element, place, lanes, ahead), leak, dtype)
+                    products.value += g * normal
                     total.value += g
                     with code.when(out.given):
                         out.stored.prefetch(element + ahead)

@@ -34,13 +34,21 @@ def encode(x: Tensor, layout: Layout, grid: Grid, coder: str, site: Hashable) ->
     return collectors[x.device].fill(jobs.ENCODE, x, layout, site, fields)
 
 
-def decode(packed: Packed, start: int, out: Tensor, scale: Tensor | None, offset: Tensor | None, rectify: bool) -> None:
+def decode(
+    packed: Packed,
+    start: int,
+    out: Tensor,
+    scale: Tensor | None,
+    offset: Tensor | None,
+    rectify: bool,
+    silu: bool = False,
+) -> None:
     if out.dtype == torch.float64:
-        return reference.decode(packed, start, out, scale, offset, rectify)
+        return reference.decode(packed, start, out, scale, offset, rectify, silu)
     affine = None
     if scale is not None and offset is not None:
         affine = (scale.data_ptr(), scale.numel() > 1, 0.0, offset.data_ptr(), offset.numel() > 1, 0.0)
-    launch_decoder(jobs.DECODE, packed, start, out, affine, rectify, ())
+    launch_decoder(jobs.DECODE, packed, start, out, affine, rectify, (silu,))
 
 
 def launch_decoder(

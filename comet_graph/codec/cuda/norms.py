@@ -95,7 +95,7 @@ def norm_sums(
     warps = sums.numel() // (2 * BLOCK)
     gates = (0, gate.words.data_ptr()) if isinstance(gate, PackedBits) else (0 if gate is None else gate.data_ptr(), 0)
     grads, target = (grad.data_ptr(), 0 if extra is None else extra.data_ptr()), 0 if out is None else out.data_ptr()
-    rest = (*grads, *gates, target, sums.data_ptr(), warps, fresh, leak)
+    rest = (table.data_ptr(), channels, *grads, *gates, target, sums.data_ptr(), warps, fresh, leak)
     launch_decoder(jobs.NORM_SUMS, packed, 0, None, _normal_fields(table.data_ptr(), channels), False, rest, warps)
     return sums
 

@@ -10,7 +10,7 @@ from comet_graph.codec.layout import Layout
 from comet_graph.codec.packed import Buffer, Packed, PackedBits
 from comet_graph.codec.reference.bits import unpack_mask
 from comet_graph.codec.reference.tensors import decode, encode
-from comet_graph.codec.vectors import Moments, NormSettings, Vector
+from comet_graph.codec.vectors import SILU, Moments, NormSettings, Vector
 
 
 def moments(x: Tensor) -> Moments:
@@ -63,7 +63,7 @@ def normalise(x: Tensor, layout: Layout, table: Tensor, addend: Tensor | None, l
     y = ((x - mean) * gain + bias).to(x.dtype)
     if addend is not None:
         y = y + addend
-    out.copy_(_leaked(y, ~(y < 0), leak))
+    out.copy_(torch.nn.functional.silu(y) if leak == SILU else _leaked(y, ~(y < 0), leak))
 
 
 def normalise_and_encode(
@@ -94,7 +94,10 @@ def norm_sums(
 ) -> Tensor:
     if extra is not None:
         grad = grad + extra
-    if leak != 1:
+    if leak == SILU:
+        weight, bias = _spread(table, grad, Vector.WEIGHT, Vector.BIAS)
+        grad = torch.ops.aten.silu_backward(grad.float(), _normal(packed, table) * weight + bias).to(grad.dtype)
+    elif leak != 1:
         if isinstance(gate, PackedBits):
             is_open = torch.empty_like(grad, dtype=torch.bool)
             unpack_mask(gate.words, 0, is_open)

@@ -35,7 +35,15 @@ def encode(x: Tensor, layout: Layout, grid: Grid, coder: str, site: Hashable) ->
     return Buffer(torch.cat([directory.view(torch.uint8), *bodies, bodies[0].new_zeros(SLACK)]))
 
 
-def decode(packed: Packed, start: int, out: Tensor, scale: Tensor | None, offset: Tensor | None, rectify: bool) -> None:
+def decode(
+    packed: Packed,
+    start: int,
+    out: Tensor,
+    scale: Tensor | None,
+    offset: Tensor | None,
+    rectify: bool,
+    silu: bool = False,
+) -> None:
     layout, data, size = packed.layout, packed.buffer.settle(), out.element_size()
     stop = start + out.numel()
     directory = data[: 4 * layout.chunks].view(torch.int32).long() & (2**32 - 1)
@@ -53,6 +61,8 @@ def decode(packed: Packed, start: int, out: Tensor, scale: Tensor | None, offset
         )
         wanted = (elements >= start) & (elements < stop)
         in_memory_order(out)[elements[wanted] - start] = values[wanted]
+    if silu:
+        torch.nn.functional.silu(out, inplace=True)
 
 
 def statistics(x: Tensor) -> Tensor:

@@ -27,6 +27,8 @@ class NoisyReader(Reader):
         code = self.code
         if code not in source.leaves:
             return self.base.get(source, part)
+        if isinstance(source, NormOutput) and source.silu:
+            return torch.nn.functional.silu(self.load(NormOutput(source.code, rectify=False), part))
         if source is not code and not isinstance(source, NormOutput):
             return source.read(self, part)
         value = self.base.get(source, part)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from comet_graph.codec import SILU
 from comet_graph.runtime.kernels.base import Kernel
 from comet_graph.runtime.kernels.norms import LiveNorm
 from comet_graph.runtime.spec import Step
@@ -22,7 +23,7 @@ class Chain:
     addend: str | None
     addend_position: int  # among the addition's inputs
     output: str
-    leak: float  # the activation's slope below zero; 1 if there is none
+    leak: float  # the activation's slope below zero; 1 if there is none, or SILU
     sole_reader_of: frozenset[str]  # those of the input and the addend that no other step reads
     steps: tuple[int, ...]
     has_same_parts: bool  # the input is cut as the output is, so the chain's launch can encode it
@@ -56,7 +57,7 @@ def _chain_from(norm: int, tiling: Tiling, reader: Mapping[str | None, int], use
         other = str(steps[reader[output]].inputs[position])
         if other not in tiling.shared and tiling.shapes[other] == tiling.shapes[output]:
             add, addend, output = reader[output], other, steps[reader[output]].output
-    if output in reader and (leak := _leak(steps[reader[output]])) != 1:
+    if output in reader and (leak := leak_of(steps[reader[output]], add is not None)) != 1:
         activation, output = reader[output], steps[reader[output]].output
     alone = frozenset(name for name in (source, addend) if name is not None and uses[name] == 1)
     members = tuple(index for index in (norm, add, activation) if index is not None)
@@ -64,8 +65,10 @@ def _chain_from(norm: int, tiling: Tiling, reader: Mapping[str | None, int], use
     return Chain(norm, add, activation, source, addend, position, output, leak, alone, members, in_step)
 
 
-def _leak(step: Step) -> float:
-    """A negative slope would hide the input's sign."""
+def leak_of(step: Step, follows_add: bool) -> float:
+    """A negative slope would hide the input's sign. SiLU's slope needs all of its input to come from the code."""
+    if step.kernel == "silu" and not follows_add:
+        return SILU
     if step.kernel == "leaky_relu" and step.attributes["alpha"] >= 0:
         return step.attributes["alpha"]
     return 0.0 if step.kernel == "relu" else 1.0

@@ -191,6 +191,12 @@ class Run:
                 return NormOutput(code, rectify=norm != index)
         call = self.calls[index]
         parents = [self.sources.get(name or "") for name in call.step.inputs]
+        if (
+            call.step.kernel == "silu"
+            and isinstance(first := parents[0], NormOutput)
+            and not (first.rectify or first.silu)
+        ):
+            return NormOutput(first.code, rectify=False, silu=True)
         return Derived(call, parents, call.step.output not in self.schedule.passing)
 
     def _share_sources(self, storage: Storage) -> None:

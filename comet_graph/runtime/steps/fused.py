@@ -81,7 +81,7 @@ class FusedGradient:
         assert fused.code is not None
         self.chain, self.norm, self.gate, self.call = fused.chain, fused.norm, fused.gate, fused.calls[0]
         self.codes = fused.code.chunks.items
-        by_code = self.chain.activation is None or self.gate or (isinstance(output, NormOutput) and output.rectify)
+        by_code = self.chain.leak in (1, codec.SILU) or self.gate or (isinstance(output, NormOutput) and output.rectify)
         self.signs = None if by_code else output  # where the gate is read from, unless a mask or the code has it
         self.terms: list[Term] = []  # of the output's gradient, for the tile at hand
         self.sums: dict[int, Tensor] = {}  # by set of statistics

@@ -255,11 +255,11 @@ class Normalised(Coded):
 
 
 class NormOutput(Source):
-    """The output of a norm, or of the ReLU after it, decoded in one pass from the code of its input."""
+    """The output of a norm, or of the ReLU or SiLU after it, decoded in one pass from the code of its input."""
 
-    def __init__(self, code: Normalised, rectify: bool) -> None:
+    def __init__(self, code: Normalised, rectify: bool, silu: bool = False) -> None:
         self.code = code
-        self.rectify = rectify
+        self.rectify, self.silu = rectify, silu
         self.decoders: dict[int, Callable[..., Tensor]] = {}
 
     @property
@@ -279,7 +279,9 @@ class NormOutput(Source):
         place = self.code.norm.place(part)
         if place not in self.decoders:
             scale, offset = self.code.vector(part, Vector.GAIN), self.code.vector(part, Vector.OUTPUT_AT_ORIGIN)
-            self.decoders[place] = partial(codec.decode, scale=scale, offset=offset, rectify=self.rectify)
+            self.decoders[place] = partial(
+                codec.decode, scale=scale, offset=offset, rectify=self.rectify, silu=self.silu
+            )
         return self.decoders[place]
 
 

@@ -55,6 +55,9 @@ typedef u8 Element;
 DEVICE float to_float(u32 bits) { return bits ? 1.0f : 0.0f; }
 #endif
 
+DEVICE float logistic(float x) { return __fdividef(1, 1 + expf(-x)); }
+DEVICE float silu(float x) { return x * logistic(x); }
+
 constexpr int ELEMENT_BYTES = sizeof(Element);
 constexpr int WIDTH = 16 / ELEMENT_BYTES;
 

@@ -42,6 +42,12 @@ struct Column {
 
 DEVICE float rounded(float value) { return to_float(from_float(value)); }
 
+// A negative leak stands for SiLU.
+DEVICE float through_silu(float grad, float x) {
+    float gate = logistic(x);
+    return rounded(grad * gate * (1 + x * (1 - gate)));
+}
+
 // Even an infinity is 0 behind a ReLU.
 DEVICE float leaked(float value, bool open, float leak) {
     return open ? value : leak == 0 ? 0.0f : rounded(value * leak);

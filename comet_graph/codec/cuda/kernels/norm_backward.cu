@@ -4,6 +4,7 @@
 
 struct SumsJob {
     DecodeJob code;
+    NormTable table;
     const Element* grad;
     const Element* extra;        // or null, as are the next three
     const Element* gate_values;  // with no gate, the code's own signs serve
@@ -26,6 +27,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 6) norm_sums(const Sums
         __syncwarp();  // the tile is free again
         u32 above = decode_chunk(job.code, chunk, tile);
         Column column(job.code.shape, chunk);
+        float weight = job.table.at(WEIGHT, column.channel), bias = job.table.at(BIAS, column.channel);
 #pragma unroll 1
         for (int top = 0; top < column.slots; top += BATCH) {
             float grad[BATCH], extra[BATCH], gate[BATCH];
@@ -39,8 +41,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 6) norm_sums(const Sums
                 bool open = job.gate_values ? gate[i] != 0 : above >> slot & 1;
                 u64 element = column.element(slot);
                 if (job.gate_bits) open = job.gate_bits[element / 32] >> element % 32 & 1;
-                float g = leaked(job.extra ? rounded(grad[i] + extra[i]) : grad[i], open, job.leak);
-                products += g * to_float(tile.mine(slot));
+                float g = job.extra ? rounded(grad[i] + extra[i]) : grad[i], normal = to_float(tile.mine(slot));
+                g = job.leak < 0 ? through_silu(g, normal * weight + bias) : leaked(g, open, job.leak);
+                products += g * normal;
                 total += g;
                 if (job.out) column.store(job.out, slot, g);
             }

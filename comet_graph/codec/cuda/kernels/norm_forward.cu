@@ -23,7 +23,7 @@ DEVICE void normalise_chunk(const NormaliseJob& job, u32 chunk) {
         for (int i = 0; i < BATCH; ++i) {
             float y = rounded((x[i] - mean) * gain + bias);
             if (job.addend) y = rounded(y + addend[i]);
-            column.store(job.out, top + i, leaked(y, !(y < 0), job.leak));
+            column.store(job.out, top + i, job.leak < 0 ? silu(y) : leaked(y, !(y < 0), job.leak));
         }
     }
 }
