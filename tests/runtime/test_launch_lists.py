@@ -117,3 +117,23 @@ def test_a_step_prints_as_python():
     text = comet_graph.launches(net)
     compile(text, "step", "exec")
     assert text.count("def forward") == text.count("def backward") > 0 and "mm(" in text and "if " not in text
+
+
+def test_a_tiles_last_sum_is_written_in_its_place(monkeypatch, same):
+    class Residual(nn.Sequential):
+        def forward(self, x):
+            return x + super().forward(x)
+
+    def story():
+        nets.append(comet_graph.wrap(nn.Sequential(nn.Linear(8, 64), Residual(nn.Linear(64, 64), nn.GELU()))))
+        found = []
+        for _ in range(10):
+            nets[-1].zero_grad()
+            nets[-1](torch.randn(512, 8)).square().sum().backward()
+            found.append([weight.grad for weight in nets[-1].parameters()])
+        return found
+
+    force_tiles(monkeypatch, 4)
+    nets = []
+    assert same(story)
+    assert "add_out(" in str(comet_graph.launches(nets[0]))

@@ -20,6 +20,9 @@ from comet_graph.runtime.steps.tiling import Tile
 from comet_graph.runtime.storage.sources import Reader
 from comet_graph.runtime.tiles import WHOLE, Part, address, empty_like, shape_of, take
 
+_NARROW_TERMS = 4  # so few add about as much rounding in bfloat16 as they have already
+_MOST_TERMS = 2**15  # elements that wait to be summed, for one weight
+
 
 class Backward:
     def __init__(self, run: Run, probe: Probe | None, only_sums: bool = False) -> None:
@@ -29,6 +32,8 @@ class Backward:
         self.only_sums = only_sums
         self.needs = run.schedule.needs_for_sums or () if only_sums else run.schedule.needs
         self.shared_grads: dict[str, Tensor] = {}
+        # The terms of short weights' gradients, and their type. One sum at the end saves a launch for each tile.
+        self.short_terms: dict[tuple[str, torch.dtype], list[Tensor]] = {}
         self.fresh: set[str] = set()  # the gradients, here and above, whose memory nothing else sees
         self.grads: dict[str, Tensor] = {}  # of values that aren't cut inside a sample, for the rows at hand
         self.pieces = {name: Pieces(axis) for name, axis in run.tiling.axes.items()}  # of those that are
@@ -69,6 +74,8 @@ class Backward:
         donors = {name: grad for name, grad in incoming.items() if name in region.private}
         collector = Collector(run.tiling, donors, list(incoming.values()))
         self._sweep(incoming, collector)
+        for (name, dtype), terms in self.short_terms.items():
+            self._add(self.shared_grads, name, torch.stack(terms).sum(0, dtype=dtype), is_fresh=True)
         for gradient in self.chains.values():
             for position, grad in gradient.finish_sums():
                 self._add(self.shared_grads, str(gradient.call.step.inputs[position]), grad, is_fresh=True)
@@ -223,6 +230,8 @@ class Backward:
                     result = call.fitted(position, wanted, result)
                 if is_weight and is_whole:
                     self._add(self.shared_grads, target, result, is_fresh)
+                elif is_weight and _is_short(result, wanted, len(run.tiling.tiles)):
+                    self.short_terms.setdefault((target, call.dtypes[position]), []).append(result)
                 else:
                     self._accumulate(target, wanted, result, is_fresh)
 
@@ -276,9 +285,11 @@ class Backward:
             self.fresh.add(name)
 
     def _add_over_tiles(self, sums: dict[str, Tensor], name: str, part: Part, grad: Tensor, is_fresh: bool) -> None:
-        """Weights are summed in at least float32, which autograd casts back."""
+        """Weights are summed in at least float32, which autograd casts back, unless there are only a few terms."""
         inside = Part(None, part.axis, part.span)
-        dtype = torch.promote_types(grad.dtype, torch.float32) if sums is self.shared_grads else grad.dtype
+        is_brief = grad.dtype is torch.bfloat16 and len(self.run.tiling.tiles) <= _NARROW_TERMS
+        is_wide = sums is self.shared_grads and not is_brief
+        dtype = torch.promote_types(grad.dtype, torch.float32) if is_wide else grad.dtype
         self.fresh.add(name)
         if name in sums:
             take(sums[name], inside).add_(grad)
@@ -298,6 +309,11 @@ class Backward:
             target.add_(source.affine(part, norm.sets[place].mean, *corrections[place]))
         if self.probe is not None:
             self.probe.see_correction(call, source, corrections)
+
+
+def _is_short(grad: Tensor, part: Part, tiles: int) -> bool:
+    """A view is left out, since it would hold its base or change with it."""
+    return grad.dim() == 1 and part.axis is None and grad._base is None and 2 < tiles <= _MOST_TERMS // max(len(grad), 1)
 
 
 def traced_gradients(run: Run, tensors: Sequence[Tensor], incoming: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -6,6 +6,7 @@ import linecache
 import math
 import re
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -35,6 +36,7 @@ class Launches:
         self._names: dict[int, str] = {}  # of what is in the scope, by identity
         self._known: dict[int, tuple[Callable[[], Any], str]] = {}  # by identity: the value, and how to get it
         self._count = 0
+        self._placings: list[tuple[int, int, str]] = []  # a line, the one that copies its result, and both in one call
         self.unread: set[int] = set()  # numbers that calls returned. Arithmetic on one would go unseen.
 
     def bind(self, value: Any, expression: str) -> None:
@@ -52,6 +54,22 @@ class Launches:
     ) -> None:
         given = [*map(self.expression, args), *(f"{key}={self.expression(x)}" for key, x in kwargs.items())]
         self.lines.append(Line(self._targets(result), f"{self._named(function, name)}({', '.join(given)})", is_view))
+
+    def offer_placing(self, maker: int, writing_form: Any, target: Tensor) -> None:
+        """The last line copies `maker`'s result to `target`. They become one if nothing else reads that result."""
+        if all(line.is_view for line in self.lines[maker + 1 : -1]):
+            arguments = self.lines[maker].call.partition("(")[2].removesuffix(")")
+            call = f"{self._named(writing_form._op, writing_form.__name__)}({arguments}, out={self.expression(target)})"
+            self._placings.append((maker, len(self.lines) - 1, call))
+
+    def _placed(self, returned: str) -> list[Line]:
+        reads = Counter(_SLOT.findall(" ".join([returned, *(line.call for line in self.lines)])))
+        lines = dict(enumerate(self.lines))
+        for maker, copier, call in self._placings:
+            if reads[self.lines[maker].targets] == 1:
+                lines[copier] = Line("_", call, is_view=False)
+                del lines[maker]
+        return list(lines.values())
 
     def expression(self, value: Any) -> str:
         return self._made(value) or self._constant(value)
@@ -112,7 +130,7 @@ class Launches:
     def finish(self, name: str, parameters: Sequence[str], results: Any) -> None:
         returned = self.expression(results)
         body, alive = [f"return {returned}"], set(_SLOT.findall(returned))
-        for targets, call, is_view in reversed(self.lines):
+        for targets, call, is_view in reversed(self._placed(returned)):
             made, read = _SLOT.findall(targets), _SLOT.findall(call)
             if is_view and alive.isdisjoint(made):
                 continue
@@ -127,7 +145,7 @@ class Launches:
         weakref.finalize(self, linecache.cache.pop, file, None)
         exec(compile(self.source, file, "exec"), self.scope)
         self.run: Callable[..., Any] = self.scope.pop(name)
-        self.lines, self._known, self._names = [], {}, {}
+        self.lines, self._known, self._names, self._placings = [], {}, {}, []
 
     def is_sound(self) -> bool:
         """Ask on a later run. A table that hasn't outlived the first was that run's own, and would be stale."""

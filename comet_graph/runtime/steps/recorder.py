@@ -2,8 +2,9 @@
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from comet_graph import codec, native
 from comet_graph.runtime.steps.launches import Launches
+from comet_graph.runtime.tiles import address
 
 # These work on raw memory, so PyTorch's dispatcher doesn't see what they do.
 _OWN_CALLS = {
@@ -24,7 +26,15 @@ _OWN_CALLS = {
 }
 _READS_MEMORY = set(map(id, (Tensor.data_ptr, Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__)))
 _FOLLOWS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_WRITING_FORMS = {operator.Tensor: operator.out for operator in (torch.ops.aten.add, torch.ops.aten.mul)}
 _LOCK = threading.RLock()
+
+
+class _Pointwise(NamedTuple):
+    line: int
+    writing_form: Any
+    result: weakref.ref[Tensor]
+    operands: list[tuple[Any, ...]]
 
 
 class Recorder:
@@ -32,6 +42,7 @@ class Recorder:
         self.launches = launches
         self.is_particular = False  # another run could take another path, as when the code looks at values
         self.thread: int | None = None  # the one that is being recorded, while it is outside our own calls
+        self._latest: _Pointwise | None = None
 
     @property
     def is_complete(self) -> bool:
@@ -69,7 +80,7 @@ class Recorder:
             numbers = result.clone()
             self.launches.add("new_tensor", lambda: numbers.clone(), (), {}, result)
             return
-        if isinstance(result, torch.dtype):
+        if operator is torch.ops.aten.promote_types.default:
             return
         if operator is torch.ops.aten._to_copy.default:  # a table on its way to a cache, for which a GPU waits
             self.is_particular |= result.device != args[0].device
@@ -79,6 +90,23 @@ class Recorder:
             self.is_particular |= not _FOLLOWS_DATA.isdisjoint(operator.tags) or kwargs.get("generator") is not None
         name = operator.__name__.removesuffix(".default").removesuffix(".Tensor")
         self.launches.add(name, operator._op, args, kwargs, result, operator.is_view)
+        self._note_placing(operator, args, result)
+
+    def _note_placing(self, operator: Any, args: Any, result: Any) -> None:
+        """A sum or a product that is then copied somewhere could have been written there."""
+        line = len(self.launches.lines) - 1
+        if operator in _WRITING_FORMS and type(result) is Tensor:
+            places = [_place(x) for x in args if isinstance(x, Tensor)]
+            self._latest = _Pointwise(line, _WRITING_FORMS[operator], weakref.ref(result), places)
+        elif operator is torch.ops.aten.copy_.default and (latest := self._latest) and latest.result() is args[1]:
+            (target, source), place = args[:2], _place(args[0])
+            is_alike = (target.shape, target.dtype, target.device) == (source.shape, source.dtype, source.device)
+            if is_alike and all(other == place or other[0] != place[0] for other in latest.operands):
+                self.launches.offer_placing(latest.line, latest.writing_form, target)
+
+
+def _place(x: Tensor) -> tuple[Any, ...]:
+    return address(x), x.storage_offset(), x.shape, x.stride()
 
 
 class _Operators(TorchDispatchMode):
