@@ -313,7 +313,8 @@ class Backward:
 
 def _is_short(grad: Tensor, part: Part, tiles: int) -> bool:
     """A view is left out, since it would hold its base or change with it."""
-    return grad.dim() == 1 and part.axis is None and grad._base is None and 2 < tiles <= _MOST_TERMS // max(len(grad), 1)
+    is_own_vector = grad.dim() == 1 and part.axis is None and grad._base is None
+    return is_own_vector and tiles > 2 and tiles * len(grad) <= _MOST_TERMS
 
 
 def traced_gradients(run: Run, tensors: Sequence[Tensor], incoming: Mapping[str, Tensor]) -> dict[str, Tensor]:
