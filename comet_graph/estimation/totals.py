@@ -20,7 +20,7 @@ WEIGHTS_ADVICE = "Train fewer weights (LoRA), use a low-bit optimizer such as ad
 
 _CONTEXT_BYTES = 640 * 2**20  # CUDA's context, and its libraries' kernels and workspaces
 _FRAGMENTATION = 0.1  # of the peak
-_FINER_CODES = 1.4  # times the typical size, where the data calls for tight bounds
+FINER_CODES = 1.4  # times the typical size, where the data calls for tight bounds
 _MOST_BATCH = 2**24
 
 
@@ -84,7 +84,7 @@ class Job:
 
     def total(self, step: Timeline, batch: int) -> int:
         """Too low an estimate is the costly mistake, so it allows for codes that come out large."""
-        return self.with_peak(step.peak(batch, 1.0 if self.has_budget else _FINER_CODES), batch)
+        return self.with_peak(step.peak(batch, 1.0 if self.has_budget else FINER_CODES), batch)
 
     def largest_batch(self, step: Timeline, memory: int) -> int:
         return largest(lambda batch: self.total(step, batch) <= memory)

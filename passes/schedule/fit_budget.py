@@ -15,7 +15,7 @@ from comet_graph.errors import CometError
 from comet_graph.estimation.checkpointing import alternatives
 from comet_graph.estimation.planned_memory import planned_lifetimes
 from comet_graph.estimation.timeline import Timeline
-from comet_graph.estimation.totals import largest
+from comet_graph.estimation.totals import FINER_CODES, largest
 from comet_graph.ir import annotations
 from comet_graph.ir.plan import Plan, size
 from comet_graph.passes.schedule.candidates import Candidate, Option, candidates, offloading
@@ -78,7 +78,16 @@ def _default(plan: Plan, options: Sequence[Option]) -> Option:
     # be quicker than a code's launches, but it adds noise and saves little.
     if plan.settings.policy not in ("noise", "lossless") or direct.point.peak <= negligible:
         return direct
-    return best([option for option in coded if _load(option) <= max(_load(direct), goal)])
+    chosen = best([option for option in coded if _load(option) <= max(_load(direct), goal)])
+    if not chosen.candidate.replays:
+        return chosen
+    # A code that a replay starts from often needs a finer bound. Allow for that, if the step stays the quicker one.
+    sure = [
+        option
+        for option in coded
+        if _load(option) + (FINER_CODES - 1) * option.candidate.held <= goal and option.point.seconds <= remedy.seconds
+    ]
+    return chosen if chosen in sure else min(sure, key=lambda option: option.point.seconds, default=chosen)
 
 
 def _load(option: Option) -> int:
