@@ -2,7 +2,7 @@
 
     python benchmarks/networks.py MODEL:BATCH... [--data PHOTOS] [--policy comet] [--timed STEPS]
 
-Memory is counted by PyTorch's CPU allocator. Time is against plain PyTorch in the faster of its two layouts.
+Memory is counted by PyTorch's CPU allocator. Time is the process's own, against plain PyTorch's faster layout.
 The last column counts as the COMET paper does: how much smaller the inputs of convolutions are stored. Where such an
 input is rederived, the whole code behind it counts against it.
 """
@@ -45,9 +45,9 @@ def convolution_ratio(net: nn.Module, batch: int) -> float | None:
 
 
 def seconds(module: nn.Module, data: Batch) -> float:
-    start = time.perf_counter()
+    start = time.process_time()
     step(module, data)
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def measure(model: str, batch: int, data: Path | None, policy: str, timed: int) -> list[str]:
