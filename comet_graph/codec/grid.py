@@ -52,30 +52,32 @@ class Grid:
             raise CometError(f"A grid's `below` must be finite and at least 1, not {self.below}.")
         shape, device, step, origin = x.shape, x.device, self.step, self.origin
         if isinstance(step, Tensor):
-            step = channel_values("step", step, shape, device)
+            (step,) = channel_values(shape, device, step=step)
         elif type(step) is not float or not (_SMALLEST_STEP <= step <= LARGEST_STEP and c_float(step).value == step):
             step = _towards_zero(float(step))
         if origin is not None:
-            origin = channel_values("origin", origin, shape, device)
+            (origin,) = channel_values(shape, device, origin=origin)
         per_channel = (isinstance(step, Tensor) and step.numel() != 1) or (origin is not None and origin.numel() != 1)
         is_same = step is self.step and origin is self.origin
         grid = self if is_same else Grid(step, origin, self.symbols, self.below, self.seed)
         return grid, layout_of(shape, x.stride(), per_channel)
 
 
-def channel_values(name: str, values: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """`values` as contiguous float32 on `device`, with one entry or one per channel of `shape`."""
-    channels = shape[1] if len(shape) > 1 else 1
-    if values.numel() not in (1, channels):
-        raise CometError(
-            f"`{name}` has {values.numel()} entries for a tensor of shape {tuple(shape)}. "
-            f"Give one, or {channels}: one for each index of dimension 1."
-        )
-    if values.requires_grad:
-        values = values.detach()
-    if values.dtype != torch.float32 or values.device != device:
-        values = values.to(device, torch.float32)
-    return values.contiguous()
+def channel_values(shape: tuple[int, ...], device: torch.device, **named: Tensor) -> list[Tensor]:
+    """Each as contiguous float32 on `device`, with one entry or one per channel of `shape`."""
+    channels, found = shape[1] if len(shape) > 1 else 1, []
+    for name, values in named.items():
+        if values.numel() not in (1, channels):
+            raise CometError(
+                f"`{name}` has {values.numel()} entries for a tensor of shape {tuple(shape)}. "
+                f"Give one, or {channels}: one for each index of dimension 1."
+            )
+        if values.requires_grad:
+            values = values.detach()
+        if values.dtype != torch.float32 or values.device != device:
+            values = values.to(device, torch.float32)
+        found.append(values.contiguous())
+    return found
 
 
 def _towards_zero(step: float) -> float:

@@ -71,8 +71,8 @@ def decode(
     (start, shape), data = span, packed.buffer.data
     out = torch.empty_strided(shape, packed.layout.strides, dtype=packed.dtype, device=data.device)
     if scale is not None or offset is not None:
-        scale = channel_values("scale", out.new_ones(()) if scale is None else scale, shape, out.device)
-        offset = channel_values("offset", out.new_zeros(()) if offset is None else offset, shape, out.device)
+        scale, offset = out.new_ones(()) if scale is None else scale, out.new_zeros(()) if offset is None else offset
+        scale, offset = channel_values(shape, out.device, scale=scale, offset=offset)
     if out.numel():
         backends.backend_for(data).decode(packed, start, out, scale, offset, rectify, silu)
     return out

@@ -29,7 +29,7 @@ def typical_step(
     """
     x = dense_floats(x)
     if scales is not None:
-        scales = channel_values("scales", scales, x.shape, x.device)
+        (scales,) = channel_values(x.shape, x.device, scales=scales)
     if isinstance(most, Tensor) and (most.numel() != 1 or most.dtype != torch.float32 or most.device != x.device):
         raise CometError(f"`most` must be a number, or one float32 on {x.device}.")
     if not x.numel():
