@@ -7,7 +7,7 @@ import onnx_ir as ir
 from comet_graph.estimation.lifetimes import Lifetimes, cast_weight_bytes
 from comet_graph.estimation.unfolding import unfolded_bytes
 from comet_graph.ir import annotations
-from comet_graph.ir.plan import Plan, Unit, elements, is_kernel, kernel_of, present, size, step_of
+from comet_graph.ir.plan import Plan, Unit, elements, is_kernel, kernel_of, present, step_of, total_size
 
 
 def baseline_lifetimes(plan: Plan) -> Lifetimes:
@@ -43,7 +43,9 @@ def _add_kernel(lifetimes: Lifetimes, index: int, node: ir.Node) -> None:
         return lifetimes.workspace(index, partial(unfolded_bytes, node, plan), partial(unfolded_bytes, node, plan))
     # On a CPU, a convolution on plain tensors works on reordered copies.
     copies = [*present(node.inputs[:2]), output] if on_cpu and node.op_type.startswith("conv") else []
-    lifetimes.workspace(index, partial(_total, copies[1:]), partial(_total, copies + lifetimes.trained_weights(node)))
+    lifetimes.workspace(
+        index, partial(total_size, copies[1:]), partial(total_size, copies + lifetimes.trained_weights(node))
+    )
 
 
 def _add_logits(lifetimes: Lifetimes, index: int, node: ir.Node) -> None:
@@ -54,7 +56,7 @@ def _add_logits(lifetimes: Lifetimes, index: int, node: ir.Node) -> None:
     def logits(batch: int) -> float:
         return 4 * elements(hidden, batch) * elements(weight, 1) / features**2
 
-    name, trained = f"{node.name}/log_softmax", _total(lifetimes.trained_weights(node), 1)
+    name, trained = f"{node.name}/log_softmax", total_size(lifetimes.trained_weights(node), 1)
     lifetimes.allocate(name, "activation", logits, index)
     for each in (name, str(hidden.name)):
         lifetimes.read(each, "activation", lifetimes.backward(index))
@@ -70,7 +72,3 @@ def _kept(node: ir.Node, plan: Plan) -> list[ir.Value]:
     needs = [name in plan.differentiated for name in step_of(node).inputs]
     read = list(present(node.inputs[position] for position in kernel_of(node).reads(needs)))
     return [*read, node.outputs[0]] if keeps == "both" else read
-
-
-def _total(values: list[ir.Value], batch: int) -> int:
-    return sum(size(value, batch) for value in values)

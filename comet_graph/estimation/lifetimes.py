@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from comet_graph.estimation.timeline import Allocation, Sizer, Timeline
 from comet_graph.ir import annotations, generic
-from comet_graph.ir.plan import Plan, Unit, elements, is_kernel, kernel_of, present, size
+from comet_graph.ir.plan import Plan, Unit, elements, is_kernel, kernel_of, present, size, total_size
 
 OPAQUE_BITS = 6.0  # per element of what an opaque call saves and the runtime compresses
 
@@ -100,7 +100,7 @@ class Lifetimes:
             self.workspace(
                 index,
                 partial(self._in_proportion, forward),
-                lambda batch: self._in_proportion(backward, batch) + sum(size(x, batch) for x in weights),
+                lambda batch: self._in_proportion(backward, batch) + total_size(weights, batch),
             )
 
     def _add_saved(

@@ -9,7 +9,7 @@ from comet_graph.estimation.lifetimes import Lifetimes
 from comet_graph.estimation.planned_tiles import planned_tiles
 from comet_graph.estimation.region_work import RegionWork
 from comet_graph.estimation.timeline import Sizer
-from comet_graph.ir.plan import Plan, elements, size
+from comet_graph.ir.plan import Plan, elements, size, total_size
 from comet_graph.runtime.spec import Edge
 from comet_graph.runtime.steps.schedule import Schedule
 
@@ -56,7 +56,7 @@ def outside_tiles(plan: Plan) -> tuple[Lifetimes, dict[int, RegionWork]]:
             lifetimes.allocate(unit.name, "workspace", work.last_bytes, last, "last")
             lifetimes.read(str(region.steps[0].inputs[0]), "activation", last)
         elif work.is_head:
-            lifetimes.allocate(unit.name, "gradient", partial(_total, work.trained), index, "early")
+            lifetimes.allocate(unit.name, "gradient", partial(total_size, work.trained), index, "early")
             lifetimes.read(unit.name, "gradient", lifetimes.backward(index), "early")
     for name, units in saving.items():
         _add_saved(lifetimes, name, units, edges)
@@ -64,10 +64,6 @@ def outside_tiles(plan: Plan) -> tuple[Lifetimes, dict[int, RegionWork]]:
             works[units[0]].encodes.append(name)
     lifetimes.add_shared_gradients()
     return lifetimes, works
-
-
-def _total(values: list[ir.Value], batch: int) -> int:
-    return sum(size(value, batch) for value in values)
 
 
 def _values(plan: Plan, names: Sequence[str]) -> list[ir.Value]:

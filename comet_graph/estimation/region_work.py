@@ -15,7 +15,7 @@ from comet_graph.estimation.planned_tiles import Tiles
 from comet_graph.estimation.unfolding import unfolded_bytes
 from comet_graph.estimation.working_set import BackwardWalk, Changes, forward_changes, fused_steps, runs_again
 from comet_graph.ir import annotations
-from comet_graph.ir.plan import Plan, Unit, elements, kernel_of, size
+from comet_graph.ir.plan import Plan, Unit, elements, kernel_of, size, total_size
 from comet_graph.runtime.kernels.norms import LiveNorm
 from comet_graph.runtime.kernels.tied_loss import TiedCrossEntropy
 from comet_graph.runtime.steps.schedule import Schedule
@@ -66,17 +66,17 @@ class RegionWork:
         whole = self._whole_in_sample(tiles)
         tile = {name: count / (tiles.slices if name in whole else tiles.count) for name, count in sizes.items()}
         beside = max((unfolded_bytes(node, self.plan, batch) for node in self.unfolding), default=0) / tiles.count
-        beside += 2 * _total(self.copied, batch) + self.cast_bytes
+        beside += 2 * total_size(self.copied, batch) + self.cast_bytes
         scores = self._scores(batch, tiles)
         forward = _most(self.forward_changes, tile) + scores * _SCORES_ALIVE[0]
         backward = _most(self.walk.changes, tile) + scores * _SCORES_ALIVE[1]
         if is_cut:
-            forward -= _total(self.reused, batch)
-            backward -= _total(self.reused_gradients, batch)
+            forward -= total_size(self.reused, batch)
+            backward -= total_size(self.reused_gradients, batch)
         else:  # its tiles are its results, which are counted already
             forward = max(forward - sum(sizes[name] for name in self.region.outputs), 0)
             backward = max(backward - sum(sizes[name] for name in self.gradients), 0)
-        gradients = _total(self.trained, batch)
+        gradients = total_size(self.trained, batch)
         if self.is_head:
             own = max(self._head_bytes(batch, fineness) - gradients, 0)
             return Memory(
@@ -109,7 +109,7 @@ class RegionWork:
             windows = [node for node in self.nodes if node.op_type.startswith("conv") and tiles.per_sample > 1]
             parts += [prices.passes(values[str(node.inputs[0].name)], 4) for node in windows]  # type: ignore[union-attr]
             parts.append(Cost(len(self.trained)))
-            weights = 3 * _total(self._values(self.region.shared), batch)
+            weights = 3 * total_size(self._values(self.region.shared), batch)
             weights += sum(2 * size(x, batch) + 8 * elements(x, batch) for x in self.trained)
         launches, traffic, beyond = total(parts)
         if max(self._sizes_at(batch).values()) <= prices.device.cache * tiles.count:
@@ -238,7 +238,3 @@ def _overlap(donors: list[ir.Value], takers: list[ir.Value]) -> list[ir.Value]:
             offered[key] -= 1
             found.append(value)
     return found
-
-
-def _total(values: list[ir.Value], batch: int) -> int:
-    return sum(size(value, batch) for value in values)

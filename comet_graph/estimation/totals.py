@@ -3,12 +3,13 @@
 import bisect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 from comet_graph.errors import CometError
 from comet_graph.estimation.timeline import Timeline
 from comet_graph.ir import annotations
 from comet_graph.ir.annotations import Role
-from comet_graph.ir.plan import Plan, elements, size
+from comet_graph.ir.plan import Plan, elements, size, total_size
 from comet_graph.sizes import format_size
 
 # Copies of the trained weights that each optimizer keeps.
@@ -57,9 +58,7 @@ class Job:
 
     @classmethod
     def in_plan(cls, plan: Plan, optimizer: str) -> "Job":
-        def input_bytes(batch: int) -> int:
-            return sum(size(x, batch) for x in plan.model.graph.inputs)
-
+        input_bytes = partial(total_size, plan.model.graph.inputs)
         return cls(Weights.in_plan(plan), input_bytes, optimizer, plan.settings.device)
 
     def beside(self, batch: int) -> dict[str, int]:

@@ -149,6 +149,10 @@ def size(value: ir.Value, batch: int) -> int:
     return elements(value, batch) * _item_bytes(value.dtype)
 
 
+def total_size(values: Iterable[ir.Value], batch: int) -> int:
+    return sum(size(value, batch) for value in values)
+
+
 @functools.cache
 def _item_bytes(dtype: ir.DataType | None) -> int:
     return 4 if dtype is None else math.ceil(dtype.itemsize)

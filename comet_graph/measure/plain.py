@@ -24,6 +24,7 @@ from comet_graph.measure.plain_program import Instruction, segments_of
 from comet_graph.passes.pipeline import lower
 from comet_graph.runtime.storage.spill import SpilledItem, SpillStore
 from comet_graph.runtime.tiles import address, tensor_bytes
+from comet_graph.training.network import channels_last
 
 Values = dict[str, Tensor]
 _LEAST_OFFLOADED = 2**16  # bytes
@@ -67,12 +68,12 @@ class Plain(nn.Module):
         twin = copy.deepcopy(self)
         twin.channels_last = True
         for weight in twin.parameters():
-            weight.data = _channels_last(weight.data)
+            weight.data = channels_last(weight.data)
         return twin
 
     def forward(self, *inputs: Tensor) -> Any:
         if self.channels_last:
-            inputs = tuple(map(_channels_last, inputs))
+            inputs = tuple(map(channels_last, inputs))
         weights = self.tensors()
         values = self.compute(weights, dict(zip(self.input_names, inputs, strict=True)))
         outputs = tuple(values[name] if name in values else weights[name] for name in self.output_names)
@@ -144,11 +145,6 @@ class Offloaded(Plain):
                 return super().compute(weights, values)
         finally:
             spilled.clear()  # from here on, an item lives only as long as backward needs it
-
-
-def _channels_last(x: Tensor) -> Tensor:
-    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim())
-    return x if layout is None else x.to(memory_format=layout)
 
 
 def _fetch(saved: Tensor | SpilledItem) -> Any:

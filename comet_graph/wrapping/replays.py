@@ -25,11 +25,11 @@ def replace_recurrent_layers(module: fx.GraphModule) -> None:
     for node in module.graph.nodes:
         if node.op == "call_function" and node.target in _RECURRENT and not node.kwargs:
             node.meta["replay_bytes"] = _replay_bytes(node.target.__name__, example(node)[0], *example(node.args))
-            node.target, node.args = rnn, (node.target.__name__, *node.args)
+            node.target, node.args = recurrent, (node.target.__name__, *node.args)
     module.recompile()
 
 
-def rnn(name: str, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+def recurrent(name: str, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     """A recurrent layer saves many times its input, so it keeps just that, and is replayed a slice at a time."""
     layer, saved = getattr(torch, name), SAVED.get()
     if saved is None or saved.current.exact or not torch.is_grad_enabled() or x.nbytes < LEAST_BYTES or not has_data(x):

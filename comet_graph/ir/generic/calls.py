@@ -52,11 +52,11 @@ def resolve(node: ir.Node) -> Binding:
     return Binding(name, given, "training" in signature.parameters and not annotations.has_frozen_statistics(node))
 
 
-def evaluate(node: ir.Node, inputs: Sequence[Tensor | None], *, training: bool = False) -> list[Tensor]:
-    """Run one node. Meta tensors work unless the operator needs their values. Any failure is a CometError."""
+def evaluate(node: ir.Node, inputs: Sequence[Tensor | None]) -> list[Tensor]:
+    """Run one node as in eval(). Meta tensors work unless their values are needed. Any failure is a CometError."""
     try:
         call = resolve(node)
-        mode = {"training": training} if call.follows_training else {}
+        mode = {"training": False} if call.follows_training else {}
         result = OPERATORS[call.name].function(*_without_trailing(inputs, None), **call.keywords, **mode)
     except Exception as error:
         shapes = ", ".join("none" if x is None else str(list(x.shape)) for x in inputs)

@@ -30,8 +30,6 @@ from comet_graph.runtime.operators import (  # noqa: F401 (importing a family re
 )
 from comet_graph.runtime.operators.registry import OPERATORS
 
-VERSION = 1
-
 
 def __getattr__(name: str) -> Callable[..., Any]:
     if name not in OPERATORS:

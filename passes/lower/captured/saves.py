@@ -1,7 +1,7 @@
 """What PyTorch saves for an opaque call, read off the autograd graph of its fake example."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import onnx_ir as ir
@@ -23,18 +23,7 @@ class Saves:
         self.given = {storage_of(x) for node in module.graph.find_nodes(op="placeholder") for x in tensors_of(node)}
 
     def of(self, call: fx.Node) -> list[tuple[Tensor, bool]]:
-        """A saved tensor for each storage, and whether it will be compressed."""
-        found, pending = [], [y.grad_fn for y in tensors_of(call)]
-        while pending:
-            node = pending.pop()
-            if node is not None and node not in self.seen:
-                self.seen.add(node)
-                found.append(node)
-                pending += [parent for parent, _ in node.next_functions]
-        by_storage: dict[int, tuple[Tensor, bool]] = {}
-        for tensor, is_lossy in (saved for node in found for saved in _saved_by(node)):
-            by_storage[storage_of(tensor)] = tensor, is_lossy and by_storage.get(storage_of(tensor), (0, True))[1]
-        return list(by_storage.values())
+        return saved_for(tensors_of(call), self.seen)
 
     def note(self, node: ir.Node, saved: list[tuple[Tensor, bool]], values: Mapping[fx.Node, ir.Value]) -> None:
         """Sets an opaque node's `meta["saved"]` and `meta["workspace"]`, which only estimates read."""
@@ -57,14 +46,28 @@ class Saves:
         node.meta["saved"] = [(values[x], 0, 0, False) for x in sized if x is not call]  # a replay keeps its inputs
 
     def _saved_inside(self, body: fx.Graph) -> list[int]:
-        inner, arguments = Saves(self.module, self.sizes), body.find_nodes(op="placeholder")
-        for node in arguments:
-            inner.of(node)
-        sizes = {storage_of(x): self._bytes(x) for node in body.nodes for x, _ in inner.of(node)}
-        return [sizes[key] for key in sizes.keys() - {storage_of(x) for node in arguments for x in tensors_of(node)}]
+        seen: set[Any] = set()
+        arguments = [x for node in body.find_nodes(op="placeholder") for x in tensors_of(node)]
+        saved_for(arguments, seen)  # what came before the body
+        saved = saved_for([y for node in body.nodes for y in tensors_of(node)], seen)
+        given = set(map(storage_of, arguments))
+        return [self._bytes(x) for x, _ in saved if storage_of(x) not in given]
 
     def _bytes(self, tensor: Tensor) -> int:
         return self.sizes.at(tensor.untyped_storage().nbytes())
+
+
+def saved_for(results: Iterable[Tensor], seen: set[Any]) -> list[tuple[Tensor, bool]]:
+    """A saved tensor for each storage, and whether it will be compressed. Autograd's nodes are added to `seen`."""
+    by_storage: dict[int, tuple[Tensor, bool]] = {}
+    pending: list[Any] = [y.grad_fn for y in results]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+            for tensor, is_lossy in _saved_by(node):
+                by_storage[storage_of(tensor)] = tensor, is_lossy and by_storage.get(storage_of(tensor), (0, True))[1]
+    return list(by_storage.values())
 
 
 def _bits(tensor: Tensor) -> int:
