@@ -40,10 +40,11 @@ def _checkpointed_with_chunked_loss(module: Any) -> Callable[..., dict[str, Tens
     model.gradient_checkpointing_enable({"use_reentrant": False})
     table = model.get_output_embeddings().weight
 
-    def call(input_ids: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    def call(input_ids: Tensor, labels: Tensor, **mask: Tensor) -> dict[str, Tensor]:
         """The result has the loss's gradient, though not its value."""
-        states, slopes = model.base_model(input_ids).last_hidden_state[0, :-1], []
-        for chunk, wanted in zip(states.detach().split(_LOSS_CHUNK), labels[0, 1:].split(_LOSS_CHUNK), strict=True):
+        counted, slopes = labels[:, 1:] >= 0, []
+        states, labels = model.base_model(input_ids, **mask).last_hidden_state[:, :-1][counted], labels[:, 1:][counted]
+        for chunk, wanted in zip(states.detach().split(_LOSS_CHUNK), labels.split(_LOSS_CHUNK), strict=True):
             errors = F.linear(chunk, table.detach()).softmax(1)
             errors.scatter_add_(1, wanted[:, None], -torch.ones(len(chunk), 1)).div_(len(states))
             slopes.append(errors @ table.detach())
@@ -99,7 +100,7 @@ def _boxes_to_find(number: int, side: int, folder: Path) -> Callable[[Any], Tens
     return lambda net: sum(net(images, targets).values())
 
 
-def _language_job(title: str, name: str, lora: bool, **config: Any) -> Job:
+def _language_job(title: str, name: str, lora: bool, rows: int = 1, **config: Any) -> Job:
     def build() -> nn.Module:
         from peft import LoraConfig, get_peft_model
         from transformers import AutoModelForCausalLM
@@ -112,8 +113,11 @@ def _language_job(title: str, name: str, lora: bool, **config: Any) -> Job:
         return model
 
     def sample(number: int, length: int, _: Path) -> Callable[[Any], Tensor]:
-        ids = _manual(name)[None, number * length : (number + 1) * length]
-        return lambda net: net(input_ids=ids, labels=ids)["loss"]
+        ids = _manual(name)[None, number * length : (number + 1) * length].view(rows, -1)
+        if rows == 1:
+            return lambda net: net(input_ids=ids, labels=ids)["loss"]
+        mask = torch.arange(ids.shape[1]) < torch.linspace(1, 0.5, rows)[:, None] * ids.shape[1]
+        return lambda net: net(input_ids=ids, labels=ids.where(mask, -100), attention_mask=mask.long())["loss"]
 
     return Job(title, 1024, 1, build, sample, options={"outputs": ["loss"]})
 
@@ -165,5 +169,8 @@ JOBS = {
     ),
     "smollm_lora": _language_job(
         "12 layers of SmolLM2 with LoRA, 1,024 tokens", "HuggingFaceTB/SmolLM2-135M", True, num_hidden_layers=12
+    ),
+    "smollm_padded": _language_job(
+        "All 30 layers with LoRA, four padded rows of 256 tokens", "HuggingFaceTB/SmolLM2-135M", True, rows=4
     ),
 }

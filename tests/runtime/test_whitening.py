@@ -58,6 +58,16 @@ def test_other_optimizers_leave_the_bounds_alone():
     assert max(bounds(lambda weights: torch.optim.Muon(weights, 0.0))) < 0.03
 
 
+def test_muon_is_noticed_after_a_step_longer_than_the_probes():
+    net, x = comet_graph.wrap(network()), torch.randn(512, 64) / torch.arange(1, 65)
+    for _ in range(40):
+        net(x * torch.randn(512, 1)).square().mean().backward()
+    before = max(edge.bound or 0 for edge in comet_graph.report(net))
+    torch.optim.Muon(net.parameters()).step()
+    net(x)
+    assert 0 < max(edge.bound or 0 for edge in comet_graph.report(net)) < before / 4
+
+
 def test_a_compiled_optimizer_step_stays_one_graph():
     net = comet_graph.wrap(network())
     optimizer, before = torch.optim.SGD(net.parameters(), 0.1), net[0].weight.detach().clone()

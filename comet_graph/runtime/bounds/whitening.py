@@ -28,9 +28,10 @@ class WhiteningWatch:
         _LISTENERS.add(self)
 
     def take(self) -> float:
-        """The magnification in the steps since `listen`, or 0 if none had any."""
-        _LISTENERS.discard(self)
+        """The magnification since `listen`. While that is 0 it goes on listening, since a step may have many passes."""
         found, self.found = self.found, 0.0
+        if found:
+            _LISTENERS.discard(self)
         return found
 
 
