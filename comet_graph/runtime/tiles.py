@@ -1,7 +1,7 @@
 """Parts of a value: a range of rows and, inside one sample, a range along one more axis."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -207,3 +207,9 @@ def unpacked(packed: Any, wanted: Part, unpack: Callable[[Any, Span | None], Ten
     shape[0], shape[axis], strides[0], strides[axis] = shape[axis], 1, strides[axis], strides[0]
     turned = replace(packed, layout=replace(layout, shape=torch.Size(shape), strides=tuple(strides)))
     return unpack(turned, wanted.span).transpose(0, axis)
+
+
+def torch_pads(pads: Sequence[int]) -> list[int]:
+    """ONNX lists all begins, then all ends. Torch lists pairs, last dimension first."""
+    rank = len(pads) // 2
+    return [pads[axis + side] for axis in reversed(range(rank)) for side in (0, rank)]

@@ -189,9 +189,3 @@ def channels_last(tensor: Tensor) -> torch.memory_format:
     if tensor.dtype is torch.float64 or not (tensor.is_cpu or tensor.is_cuda or tensor.is_meta):
         return torch.contiguous_format
     return _CHANNELS_LAST.get(tensor.dim(), torch.contiguous_format)
-
-
-def torch_padding(padding: Sequence[int]) -> list[int]:
-    """ONNX's begins-then-ends as the list that `torch.nn.functional.pad` takes."""
-    rank = len(padding) // 2
-    return [padding[axis + side] for axis in reversed(range(rank)) for side in (0, rank)]

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from comet_graph.runtime.kernels.base import Axes, Gradients, Inputs, Kernel, Pointwise, Shape, named, torch_padding
+from comet_graph.runtime.kernels.base import Axes, Gradients, Inputs, Kernel, Pointwise, Shape, named
 from comet_graph.runtime.kernels.windows import linear_backward
-from comet_graph.runtime.tiles import Part, Span, cut, moved, shape_of
+from comet_graph.runtime.tiles import Part, Span, cut, moved, shape_of, torch_pads
 
 
 @named("concat")
@@ -167,7 +167,7 @@ class Pad(Kernel):
         return self.padding[axis], self.padding[len(self.padding) // 2 + axis]
 
     def _pad(self, x: Tensor, padding: Sequence[int]) -> Tensor:
-        amounts = torch_padding(padding)
+        amounts = torch_pads(padding)
         if self.mode == "constant":
             return F.pad(x, amounts, value=self.value)
         # These modes take one pair for each axis after the first one or two.

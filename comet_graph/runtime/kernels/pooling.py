@@ -18,10 +18,9 @@ from comet_graph.runtime.kernels.base import (
     Shape,
     channels_last,
     named,
-    torch_padding,
 )
 from comet_graph.runtime.kernels.windows import Cropped, Window, linear_backward
-from comet_graph.runtime.tiles import WHOLE, Chunks, Part, Span, shape_of, take
+from comet_graph.runtime.tiles import WHOLE, Chunks, Part, Span, shape_of, take, torch_pads
 
 
 @named("max_pool")
@@ -108,7 +107,7 @@ class MaxPool(Kernel):
         outer = [0] * 2 * self.rank if self.native else list(self.padding)
         if part.axis is not None:
             inner[0], (outer[0], outer[self.rank]) = 0, self.windows[0].reach(part.span, self.shapes[0][2])[1]
-        return inner, torch_padding(outer) if any(outer) else []
+        return inner, torch_pads(outer) if any(outer) else []
 
     def _pad(self, part: Part, x: Tensor) -> Tensor:
         outer = self._paddings(part)[1]

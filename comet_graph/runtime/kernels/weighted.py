@@ -21,10 +21,9 @@ from comet_graph.runtime.kernels.base import (
     first_only,
     named,
     padded,
-    torch_padding,
 )
 from comet_graph.runtime.kernels.windows import Cropped, Window
-from comet_graph.runtime.tiles import Part, Span
+from comet_graph.runtime.tiles import Part, Span, torch_pads
 
 _LEAST_ROWS, _LEAST_FEATURES = 256, 16
 _HEAVY = 8  # a weight with this many times its input's elements
@@ -61,7 +60,7 @@ class Conv(Weighted):
         rank = len(self.stride)
         even = [min(pair) for pair in zip(self.padding[:rank], self.padding[rank:], strict=True)]
         self.transposed = self.output_padding is not None
-        self.uneven = torch_padding([total - part for total, part in zip(self.padding, even * 2, strict=True)])
+        self.uneven = torch_pads([total - part for total, part in zip(self.padding, even * 2, strict=True)])
         spacing, extra = (tuple(self.stride), tuple(even), tuple(self.dilation)), self.output_padding or [0] * rank
         self.geometry = cpu_convolution.Geometry(*spacing, self.transposed, tuple(extra), self.groups)
         # PyTorch keeps channels last only for images and volumes, so a sequence runs as an image of one row.

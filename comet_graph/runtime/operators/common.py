@@ -50,9 +50,3 @@ def from_start(indices: Tensor, size: int) -> Tensor:
     """ONNX counts negative indices from the end."""
     indices = indices.long()
     return torch.where(indices < 0, indices + size, indices)
-
-
-def torch_pads(pads: Sequence[int]) -> list[int]:
-    """ONNX lists all begins, then all ends. Torch lists pairs, last dimension first."""
-    rank = len(pads) // 2
-    return [pads[axis + side] for axis in reversed(range(rank)) for side in (0, rank)]

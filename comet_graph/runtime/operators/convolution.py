@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 import torch.nn.functional as F
 from torch import Tensor
 
-from comet_graph.runtime.operators.common import along, matching, torch_pads
+from comet_graph.runtime.operators.common import along, matching
 from comet_graph.runtime.operators.registry import Keeps, operator
 from comet_graph.runtime.operators.windows import AutoPad, split_padding, window
+from comet_graph.runtime.tiles import torch_pads
 
 
 def for_rank(x: Tensor, *functions: Callable) -> Callable:

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from comet_graph.runtime.operators.common import Ints, Outputs, first, ints, torch_pads
+from comet_graph.runtime.operators.common import Ints, Outputs, first, ints
 from comet_graph.runtime.operators.registry import Keeps, operator
+from comet_graph.runtime.tiles import torch_pads
 
 
 @operator(view=True)

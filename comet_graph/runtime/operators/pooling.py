@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from comet_graph.runtime.operators.common import Ints, Outputs, ints, torch_pads
+from comet_graph.runtime.operators.common import Ints, Outputs, ints
 from comet_graph.runtime.operators.convolution import for_rank
 from comet_graph.runtime.operators.registry import Keeps, operator
 from comet_graph.runtime.operators.windows import AutoPad, Window, window
+from comet_graph.runtime.tiles import torch_pads
 
 
 def _padded(x: Tensor, shape: Window, ceil_mode: int, value: float, beyond: float) -> Tensor:

@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from comet_graph.runtime.operators.common import Ints, ints, matching, torch_pads, widened
+from comet_graph.runtime.operators.common import Ints, ints, matching, widened
 from comet_graph.runtime.operators.registry import Keeps, operator
 from comet_graph.runtime.operators.windows import window
+from comet_graph.runtime.tiles import torch_pads
 
 
 @operator(Keeps.INPUTS)
