@@ -1,6 +1,7 @@
 """The noise share under an optimizer that orthogonalises its updates, judged by plain PyTorch and Muon itself."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -10,6 +11,13 @@ from torch import nn
 import comet_graph
 
 pytestmark = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch.optim.Muon")
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_optimizer():
+    gc.collect()
+    yield
+    gc.collect()
 
 
 def network():
@@ -26,22 +34,25 @@ def backward(net, seed):
     F.mse_loss(net(4 * x), torch.randn(512, 64, generator=draw)).backward()
 
 
-def updates(net, seed):
-    backward(net, seed)
-    copies = [torch.zeros_like(weight) for weight in net.parameters()]
-    for weight, own in zip(net.parameters(), copies, strict=True):
-        own.grad = weight.grad
-    torch.optim.Muon(copies, 1.0, momentum=0.0, nesterov=False).step()
-    return copies
+def updates(net):
+    copies, found = [torch.zeros_like(weight) for weight in net.parameters()], []
+    optimizer = torch.optim.Muon(copies, 1.0, weight_decay=0.0, momentum=0.0, nesterov=False)
+    for seed in range(10):
+        backward(net, seed)
+        for weight, own in zip(net.parameters(), copies, strict=True):
+            own.zero_().grad = weight.grad
+        optimizer.step()
+        found.append([own.clone() for own in copies])
+    return found
 
 
-def test_muons_updates_keep_the_share():
+def test_muons_updates_keep_the_share_from_the_first():
     plain = network()
     net = comet_graph.wrap(copy.deepcopy(plain))
-    ours, exact = ([updates(side, seed) for seed in range(12)][1:] for side in (net, plain))
+    ours, exact = updates(net), updates(plain)
     for found, wanted in zip(zip(*ours, strict=True), zip(*exact, strict=True), strict=True):
         found, wanted = torch.stack(found), torch.stack(wanted)
-        assert (found - wanted).square().mean(0).sum() < 0.03 * wanted.var(0).sum()
+        assert (found - wanted).square().sum((1, 2)).max() < 0.03 * wanted.var(0).sum()
     assert 0 < comet_graph.report(net).held_bytes < 512 * 96 * 4 * 2
 
 
@@ -55,7 +66,9 @@ def test_other_optimizers_leave_the_bounds_alone():
         return [edge.bound for edge in comet_graph.report(net) if edge.bound]
 
     assert min(bounds(lambda weights: torch.optim.AdamW(weights, 0.0))) > 0.03
-    assert max(bounds(lambda weights: torch.optim.Muon(weights, 0.0))) < 0.03
+    idle = torch.optim.Muon([torch.zeros(2, 2)])
+    assert min(bounds(lambda weights: torch.optim.AdamW(weights, 1e-6))) > 0.03
+    assert max(bounds(lambda weights: type(idle)(weights, 0.0))) < 0.03
 
 
 def test_muon_is_noticed_after_a_step_longer_than_the_probes():

@@ -25,8 +25,8 @@ from comet_graph.runtime.bounds.findings import Findings
 from comet_graph.runtime.bounds.noise import NoiseEstimate
 from comet_graph.runtime.bounds.probe import Probe
 from comet_graph.runtime.bounds.sampling import sample
-from comet_graph.runtime.bounds.step_watch import StepWatch
-from comet_graph.runtime.bounds.whitening import WhiteningWatch
+from comet_graph.runtime.bounds.step_watch import Ending, StepWatch
+from comet_graph.runtime.bounds.whitening import MOST_MAGNIFICATION, WhiteningWatch, is_any_waiting
 from comet_graph.runtime.spec import Edge, Policy
 from comet_graph.runtime.storage.bound import TIGHTEST, Bound
 from comet_graph.runtime.storage.scales import Survey
@@ -117,7 +117,7 @@ class Manager:
     def add_opaque(self, name: str, edge: Edge | None = None) -> None:
         """A value that an opaque call saves. No probe sees into the call, so only an audit moves its bound."""
         if name not in self.edges and self.policy.name != "lossless":
-            bound = _OPAQUE_BOUND * min(self.noise.target / Policy.noise_share, 1.0) ** 0.5
+            bound = _OPAQUE_BOUND * min(self.policy.noise_share / Policy.noise_share, 1.0) ** 0.5
             self._register({name: edge or Edge("compress", bound=bound)})
 
     def _register(self, edges: Mapping[str, Edge]) -> bool:
@@ -131,6 +131,8 @@ class Manager:
                 continue
             if name not in self.bounds or edge.grid != self.edges[name].grid:
                 self.edges[name], self.bounds[name] = edge, Bound(edge.bound, relative=not edge.pinned)
+                if self.is_free(name) and self.noise.magnification > 1:
+                    self.bounds[name] = self._scaled(name, self.noise.magnification**-0.5)
                 unknown |= name not in self.awaited
                 self._adopt(name)
         return unknown
@@ -153,8 +155,8 @@ class Manager:
         twin = copy.copy(self)
         twin.edges, twin.awaited, twin.bounds = dict(self.edges), dict(self.awaited), dict(self.bounds)
         twin.given_up, twin.audits = set(self.given_up), Audits()
-        twin.noise, twin.refit, twin.trials = NoiseEstimate(self.noise.target), False, None
-        twin.whitening = WhiteningWatch()
+        twin.noise, twin.refit, twin.trials = NoiseEstimate(0.0), False, None
+        twin.noise.magnification = self.noise.magnification
         twin.usage, twin.mask_bytes, twin.kept_bytes = {}, {}, {}
         twin.noise.stop()
         twin.tighten(finer)
@@ -169,20 +171,32 @@ class Manager:
     @_locked
     def turn(self) -> None:
         """Call before a forward or a backward pass. Near a probe, it looks whether a training step has ended."""
-        if magnification := self.whitening.take():
-            self._magnify(magnification)
+        if self.policy.name == "noise" and not self.noise.is_stopped:
+            self._follow_optimizer()
         if not (self._follows_noise() and self.noise.has_question(self.steps)):
             return
         if self.noise.turn(self.steps, self.watch.ending()):
             self._reallocate()
 
-    def _magnify(self, fresh: float) -> None:
-        """Bounds tighten at once, also those that no probe moves. They loosen when the probes next say so."""
-        before = self.noise.magnification
-        self.noise.magnification = max(fresh, (fresh + before) / 2, 1.0)
-        if (factor := (before / self.noise.magnification) ** 0.5) < 1:
-            bounds = {name: bound for name, bound in self.bounds.items() if self.is_free(name)}
-            self._update({name: x.at_most(max(x.value * factor, TIGHTEST)) for name, x in bounds.items()})
+    def _follow_optimizer(self) -> None:
+        """Bounds tighten at once, also those that no probe moves. Until a gradient is seen, the worst is assumed."""
+        watch, before = self.whitening, self.noise.magnification
+        is_first, was_guess = not (watch.has_searched or self.steps), watch.is_guessing
+        watch.has_searched = True
+        has_stayed_away = was_guess and self.noise.last_ending in (Ending.APPLIED, Ending.CLEARED)
+        if fresh := watch.take() or float(has_stayed_away):
+            self.noise.magnification, watch.is_guessing = max(fresh, 0 if was_guess else (fresh + before) / 2, 1), False
+        elif is_first and is_any_waiting():
+            self.noise.magnification, watch.is_guessing = MOST_MAGNIFICATION, True
+        factor = (before / self.noise.magnification) ** 0.5
+        if factor < 1 or (factor > 1 and was_guess):
+            self._update({name: self._scaled(name, factor) for name in filter(self.is_free, self.bounds)})
+
+    def _scaled(self, name: str, factor: float) -> Bound:
+        bound = self.bounds[name]
+        most = self.audits.limits.get(name, max(bound.value, self.edges[name].bound))
+        value = max(min(bound.value * factor, most), TIGHTEST)
+        return replace(bound, value=value, below=bound.below * value / bound.value)
 
     def before_encoding(self, code: Coded, part: Part, value: Tensor) -> None:
         if self.guesses_scales or self._wants_noise():  # which would also distort the step's time for a trial

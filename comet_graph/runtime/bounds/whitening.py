@@ -4,6 +4,7 @@ Our error is white and a gradient isn't, so in their updates its share can be th
 """
 
 import functools
+import gc
 import weakref
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 _FAMILIES = ("muon", "shampoo", "soap")
 _LARGEST_GAIN = 3.4445**5  # of Muon's five iterations, on a gradient of norm 1
 _MOST_MATRICES = 16
-_MOST_MAGNIFICATION = 1e4  # a finer error is lost in Muon's own rounding to bfloat16
+MOST_MAGNIFICATION = 1e4  # a finer error is lost in Muon's own rounding to bfloat16
 
 
 class WhiteningWatch:
@@ -22,6 +23,7 @@ class WhiteningWatch:
 
     def __init__(self) -> None:
         self.found = 0.0
+        self.has_searched = self.is_guessing = False
 
     def listen(self) -> None:
         _register_hook()
@@ -43,9 +45,22 @@ def _register_hook() -> None:
     register_optimizer_step_pre_hook(_before_step)
 
 
+def _whitens(kind: type) -> bool:
+    names = "".join([each.__name__ for each in kind.__mro__]).lower()
+    return any([family in names for family in _FAMILIES])
+
+
+def is_any_waiting() -> bool:
+    """Whether such an optimizer exists. The search is slow, so it needs PyTorch's mark on a class that was used."""
+    kinds = [torch.optim.Optimizer]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    used = [kind for kind in kinds if _whitens(kind) and getattr(kind.step, "hooked", False)]
+    return bool(used) and any(type(each) in used for each in gc.get_referrers(*used))
+
+
 def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    names = "".join([kind.__name__ for kind in type(optimizer).__mro__]).lower()
-    if not any([family in names for family in _FAMILIES]) or not _LISTENERS:
+    if not _whitens(type(optimizer)) or not _LISTENERS:
         return
     weights = [x for group in optimizer.param_groups if group.get("use_muon", True) for x in group["params"]]
     grads = [x.grad for x in weights if x.grad is not None and x.dim() > 1]
@@ -58,11 +73,11 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 def magnification(grad: Tensor) -> float:
     """About how many times a small white error's share of the square grows when the gradient is orthogonalised."""
     if type(grad) is not Tensor or grad.layout is not torch.strided:
-        return _MOST_MAGNIFICATION  # a shard doesn't show the whole
+        return MOST_MAGNIFICATION  # a shard doesn't show the whole
     matrix = grad.flatten(1).double()
     matrix = (matrix if len(matrix) <= matrix.shape[1] else matrix.T) / matrix.norm()
     if not matrix.isfinite().all():
         return 0.0
     squares = torch.linalg.eigvalsh(matrix @ matrix.T).clamp(min=0)
     gains = squares.reciprocal().clamp(max=_LARGEST_GAIN**2)
-    return min(float(gains.mean() / (gains * squares).sum()), _MOST_MAGNIFICATION)
+    return min(float(gains.mean() / (gains * squares).sum()), MOST_MAGNIFICATION)
