@@ -26,7 +26,7 @@ from comet_graph.sizes import format_size
 RESERVE = 0.05  # of the budget, for fragmentation and for estimates that fall short
 
 # The percent of time that one percent of the peak is worth.
-_NEARLY_FREE = 0.08
+_NEARLY_FREE = 0.14
 _ABOVE_GOAL = 1.0
 _FOR_SMALLEST = 2.0
 _AFFORDABLE = 1.15  # times checkpointing's step is the limit for "min", and that step itself for the default
@@ -70,7 +70,9 @@ def _default(plan: Plan, options: Sequence[Option]) -> Option:
     def best(among: Sequence[Option]) -> Option:
         most = _load(min(among, key=to_the_goal))
         smaller = (option for option in among if _load(option) <= most)
-        return min(smaller, key=lambda option: option.point.seconds * (_load(option) + negligible) ** _NEARLY_FREE)
+        return min(
+            smaller, key=lambda o: _felt(o.point.seconds, remedy.seconds) * (_load(o) + negligible) ** _NEARLY_FREE
+        )
 
     coded = [option for option in options if not option.candidate.keeps]
     direct = best([option for option in coded if not option.candidate.replays])
