@@ -21,8 +21,6 @@ inline int abs(int value) { return value < 0 ? -value : value; }
 inline float fabsf(float value) { return __builtin_fabsf(value); }
 inline float fmaxf(float a, float b) { return __builtin_fmaxf(a, b); }
 inline float fminf(float a, float b) { return __builtin_fminf(a, b); }
-inline float expf(float value) { return __builtin_expf(value); }
-inline float __fdividef(float a, float b) { return a / b; }
 inline float sqrtf(float value) { return __builtin_sqrtf(value); }
 inline double sqrt(double value) { return __builtin_sqrt(value); }
 

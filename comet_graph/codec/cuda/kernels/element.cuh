@@ -55,7 +55,17 @@ typedef u8 Element;
 DEVICE float to_float(u32 bits) { return bits ? 1.0f : 0.0f; }
 #endif
 
-DEVICE float logistic(float x) { return __fdividef(1, 1 + expf(-x)); }
+// The library's exponential is approximate and fused, which no kernel here may be.
+DEVICE float logistic(float x) {
+    float exponent = -fabsf(x) > -80.0f ? -fabsf(x) : -80.0f;
+    int power = __float2int_rd(exponent * 1.44269504f + 0.5f);
+    float rest = exponent - power * 0.693359375f + power * 2.12194440e-4f, series = 1;
+#pragma unroll
+    for (int term = 6; term; --term) series = 1 + series * rest * (1.0f / term);
+    float odds = exponent > -80.0f ? series * __uint_as_float((power + 127) << 23) : 0.0f;
+    return (x < 0 ? odds : 1.0f) / (1 + odds);
+}
+
 DEVICE float silu(float x) { return x * logistic(x); }
 
 constexpr int ELEMENT_BYTES = sizeof(Element);
