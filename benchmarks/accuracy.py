@@ -1,6 +1,6 @@
 """Does compression cost accuracy? Paired runs of `comet_graph.wrap` beside plain PyTorch.
 
-    python benchmarks/accuracy.py cifar_branch --cifar FOLDER --seeds 20
+    python benchmarks/accuracy.py cifar_branch --cifar FOLDER --seeds 10
     python benchmarks/accuracy.py vit resnet18 unet lora finetune --fashion FOLDER_WITH_IDX_FILES
 
 Runs with the same seed share their initial weights and their data order. Each finished run is added to
