@@ -114,8 +114,9 @@ def _chains(schedule: Schedule) -> dict[str, Step]:
             found[step.output] = step
         elif (before := next((name for name in step.inputs if name in found), None)) is not None:
             earlier = schedule.producers[before]
-            is_open = earlier is found[before] or (earlier.kernel == "add" != step.kernel)
-            if is_open and (step.kernel == "add" or leak_of(step, earlier.kernel == "add") != 1):
+            follows_norm, follows_add = earlier is found[before], earlier.kernel == "add"
+            is_activation = (follows_norm or follows_add) and leak_of(step, follows_add) != 1
+            if is_activation or (follows_norm and step.kernel == "add"):
                 found[step.output] = found[before]
     return found
 

@@ -80,13 +80,7 @@ def run_encoder(
 
 
 def decode(
-    packed: Packed,
-    start: int,
-    out: Tensor,
-    scale: Tensor | None,
-    offset: Tensor | None,
-    rectify: bool,
-    silu: bool = False,
+    packed: Packed, start: int, out: Tensor, scale: Tensor | None, offset: Tensor | None, rectify: bool, silu: bool
 ) -> None:
     affine = None
     if scale is not None and offset is not None:

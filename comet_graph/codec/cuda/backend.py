@@ -35,13 +35,7 @@ def encode(x: Tensor, layout: Layout, grid: Grid, coder: str, site: Hashable) ->
 
 
 def decode(
-    packed: Packed,
-    start: int,
-    out: Tensor,
-    scale: Tensor | None,
-    offset: Tensor | None,
-    rectify: bool,
-    silu: bool = False,
+    packed: Packed, start: int, out: Tensor, scale: Tensor | None, offset: Tensor | None, rectify: bool, silu: bool
 ) -> None:
     if out.dtype == torch.float64:
         return reference.decode(packed, start, out, scale, offset, rectify, silu)

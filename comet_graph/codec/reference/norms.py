@@ -128,7 +128,7 @@ def _pooled(vectors: Tensor, group: int) -> Tensor:
 
 def _normal(packed: Packed, table: Tensor, rectify: bool = False) -> Tensor:
     out = packed.layout.empty(packed.shape, packed.dtype, packed.device)
-    decode(packed, 0, out, table[Vector.INVERSE_STD], table[Vector.NORMAL_AT_ORIGIN], rectify)
+    decode(packed, 0, out, table[Vector.INVERSE_STD], table[Vector.NORMAL_AT_ORIGIN], rectify, silu=False)
     return out
 
 

@@ -36,13 +36,7 @@ def encode(x: Tensor, layout: Layout, grid: Grid, coder: str, site: Hashable) ->
 
 
 def decode(
-    packed: Packed,
-    start: int,
-    out: Tensor,
-    scale: Tensor | None,
-    offset: Tensor | None,
-    rectify: bool,
-    silu: bool = False,
+    packed: Packed, start: int, out: Tensor, scale: Tensor | None, offset: Tensor | None, rectify: bool, silu: bool
 ) -> None:
     layout, data, size = packed.layout, packed.buffer.settle(), out.element_size()
     stop = start + out.numel()

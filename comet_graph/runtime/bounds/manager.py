@@ -195,8 +195,7 @@ class Manager:
     def _scaled(self, name: str, factor: float) -> Bound:
         bound = self.bounds[name]
         most = self.audits.limits.get(name, max(bound.value, self.edges[name].bound))
-        value = max(min(bound.value * factor, most), TIGHTEST)
-        return replace(bound, value=value, below=bound.below * value / bound.value)
+        return bound.moved_to(max(min(bound.value * factor, most), TIGHTEST))
 
     def before_encoding(self, code: Coded, part: Part, value: Tensor) -> None:
         if self.guesses_scales or self._wants_noise():  # which would also distort the step's time for a trial

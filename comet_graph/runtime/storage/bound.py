@@ -28,8 +28,11 @@ class Bound:
         return max(self.below / self.value, 1.0)
 
     def at_most(self, limit: float) -> "Bound":
-        """Both sides of a split grid tighten alike."""
-        return self if self.value <= limit else replace(self, value=limit, below=self.below * limit / self.value)
+        return self if self.value <= limit else self.moved_to(limit)
+
+    def moved_to(self, value: float) -> "Bound":
+        """Both sides of a split grid move alike."""
+        return replace(self, value=value, below=self.below * value / self.value)
 
     def state(self) -> list[Any]:
         """The coder is left out: it follows the clock, and is chosen again."""
