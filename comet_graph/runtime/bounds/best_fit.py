@@ -3,8 +3,10 @@
 All coders decode to the same values, so a choice that follows the clock changes memory but never a gradient.
 """
 
+import contextlib
 import statistics
 import time
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -25,17 +27,25 @@ class Trials:
         self.sizes: dict[str, dict[str, float]] = {}  # by edge and coder, per raw byte
         self.delays: dict[str, list[float]] = {}  # by coder, seconds past the fastest, per raw byte
 
-    def run(self, name: str, value: Tensor, grid: codec.Grid, decodes: int) -> None:
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For work that a settled step won't have, and that must not buy time for slower coders."""
         begun = self._now()
-        raw = max(value.numel() * value.element_size(), 1)
-        codec.decode(codec.encode(value, grid, FASTEST))  # or the first coder would pay for filling the cache
+        try:
+            yield
+        finally:
+            self.start += self._now() - begun
+
+    def run(self, name: str, value: Tensor, grid: codec.Grid, decodes: int) -> None:
         # Dither hides the smoothness that Lorenzo's predictor needs.
         coders = [coder for coder in codec.CODERS if coder != "lorenzo" or grid.seed is None]
-        results = {coder: self._measure(value, grid, coder, decodes) for coder in coders}
+        with self.paused():
+            codec.decode(codec.encode(value, grid, FASTEST))  # or the first coder would pay for filling the cache
+            results = {coder: self._measure(value, grid, coder, decodes) for coder in coders}
+        raw = max(value.numel() * value.element_size(), 1)
         self.sizes[name] = {coder: size / raw for coder, (size, _) in results.items()}
         for coder, (_, seconds) in results.items():
             self.delays.setdefault(coder, []).append((seconds - results[FASTEST][1]) / raw)
-        self.start += self._now() - begun  # the trial is no part of the step
 
     def choose(self, raw_bytes: dict[str, int]) -> dict[str, str]:
         """Spends the time allowed on the edges that save the most bytes per second."""

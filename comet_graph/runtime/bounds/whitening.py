@@ -74,7 +74,7 @@ def magnification(grad: Tensor) -> float:
     """About how many times a small white error's share of the square grows when the gradient is orthogonalised."""
     if type(grad) is not Tensor or grad.layout is not torch.strided:
         return MOST_MAGNIFICATION  # a shard doesn't show the whole
-    matrix = grad.flatten(1).double()
+    matrix = (grad.cpu() if grad.is_mps else grad).flatten(1).double()  # MPS has no float64
     matrix = (matrix if len(matrix) <= matrix.shape[1] else matrix.T) / matrix.norm()
     if not matrix.isfinite().all():
         return 0.0

@@ -5,6 +5,7 @@ again on detached arguments, and one more forward pass, with the bounds and the 
 Autograd then goes on through the graph that the caller has, so hooks and `.grad` see one step.
 """
 
+import contextlib
 import functools
 import threading
 import weakref
@@ -119,8 +120,9 @@ class _Audit:
         """`grads` goes by a result's position, and whether the gradient is that of the tensor which it is a view of."""
         if self not in _WAITING:
             return
+        trials = self.manager.trials
         try:
-            with _LOCK:
+            with _LOCK, trials.paused() if trials else contextlib.nullcontext():
                 _WAITING.discard(self)
                 self._audit(grads)
         finally:
