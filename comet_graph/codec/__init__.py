@@ -18,6 +18,7 @@ from comet_graph.codec.norms import (
     normalise_and_encode,
 )
 from comet_graph.codec.packed import CODERS, Packed, PackedBits
+from comet_graph.codec.pointwise import has_kernel, run_chain
 from comet_graph.codec.seeds import mix, spaced
 from comet_graph.codec.typical import typical_step
 from comet_graph.codec.vectors import SILU, Moments, NormSettings, Vector
@@ -40,6 +41,7 @@ __all__ = [
     "decompress",
     "encode",
     "fuses",
+    "has_kernel",
     "measured_table",
     "mix",
     "moments",
@@ -51,6 +53,7 @@ __all__ = [
     "normalise_and_encode",
     "pack_mask",
     "pack_offsets",
+    "run_chain",
     "spaced",
     "statistics",
     "typical_step",

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
 from comet_graph.codec import reference, shapes_only
+from comet_graph.codec.chain import Chain
 from comet_graph.codec.grid import Grid
 from comet_graph.codec.layout import Layout
 from comet_graph.codec.packed import Buffer, Packed, PackedBits
@@ -59,6 +60,9 @@ class Backend(Protocol):
         """Element i belongs to output pixel i // inner % len(tables.corners). Fills all of `words`."""
 
     def unpack_offsets(self, words: Tensor, tables: WindowTables, inner: int, start: int, out: Tensor) -> None: ...
+
+    def run_chain(self, chain: Chain, *tensors: Tensor) -> None:
+        """These tensors need not be dense: the chain has their strides. A mask is given by its words."""
 
     # `norms.py` describes the rest. Their tensors pass its `fuses`, and their vectors are contiguous.
     # Each pair of vectors is float32 or narrow, and there is at most one narrow type.

@@ -52,4 +52,4 @@ def _leave_unfilled(*arguments: object, **options: object) -> None:
 
 
 decode = pack_mask = unpack_mask = apply_mask = pack_offsets = unpack_offsets = _leave_unfilled
-normalise = norm_gradient = _leave_unfilled
+normalise = norm_gradient = run_chain = _leave_unfilled

@@ -42,19 +42,14 @@ def activation(code: Code, fields: Array, kind: Activation, is_backward: bool) -
     source, grad, output = (code.array(address, F32) for address in job[1:])
     with spans(code, fields, job.length) as (first, last), code.loop(first, last, _LANES) as element:
         lanes = (last - element).min(_LANES)
-        x = source.load_some(element, lanes, _LANES)
-        gate, slope = _normal_gate(x) if kind == "gelu" else _logistic_gate(x, kind)
-        result = grad.load_some(element, lanes, _LANES) * x.times_plus(slope, gate) if is_backward else x * gate
-        output.store_some(element, result, lanes)
+        loaded = [array.load_some(element, lanes, _LANES) for array in (source, grad)[: 1 + is_backward]]
+        output.store_some(element, activated(kind, *loaded), lanes)
 
 
-def silu(x: Value) -> Value:
-    return x * _logistic_gate(x, "silu")[0]
-
-
-def silu_slope(x: Value) -> Value:
-    gate, slope = _logistic_gate(x, "silu")
-    return x.times_plus(slope, gate)
+def activated(kind: str, x: Value, grad: Value | None = None) -> Value:
+    """The activation or, given its output's gradient, its input's."""
+    gate, slope = _normal_gate(x) if kind == "gelu" else _logistic_gate(x, kind)
+    return x * gate if grad is None else grad * x.times_plus(slope, gate)
 
 
 def _normal_gate(x: Value) -> tuple[Value, Value]:
@@ -64,7 +59,7 @@ def _normal_gate(x: Value) -> tuple[Value, Value]:
     return (x < 0).select(tail, x.like(1) - tail), bell * (1 / math.sqrt(2 * math.pi))
 
 
-def _logistic_gate(x: Value, kind: Activation) -> tuple[Value, Value]:
+def _logistic_gate(x: Value, kind: str) -> tuple[Value, Value]:
     argument = x if kind == "silu" else x * (x * x).times_plus(_TANH_SCALE * _TANH_CUBIC, _TANH_SCALE)
     odds = _exp(-abs(argument))
     larger = x.like(1) / (odds + 1)

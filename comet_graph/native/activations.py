@@ -14,21 +14,23 @@ Activation = Literal["silu", "gelu", "gelu_tanh"]
 
 def activate(x: Tensor, kind: Activation) -> Tensor:
     """Outside autograd. Agrees with PyTorch to within float32's rounding."""
-    if x.is_cpu and _suits_kernel(x, x) and (module := kernels("activation_kernels")):
+    if x.is_cpu and suits_kernel(x) and (module := kernels("activation_kernels")):
         return module.launch(x, 0, kind)
     return F.silu(x) if kind == "silu" else F.gelu(x, approximate="none" if kind == "gelu" else "tanh")
 
 
 def activation_gradient(grad: Tensor, x: Tensor, kind: Activation) -> Tensor:
-    if x.is_cpu and _suits_kernel(x, grad) and (module := kernels("activation_kernels")):
+    if x.is_cpu and suits_kernel(grad, x) and (module := kernels("activation_kernels")):
         return module.launch(x, grad.data_ptr(), kind)
     if kind == "silu":
         return torch.ops.aten.silu_backward(grad, x)
     return torch.ops.aten.gelu_backward(grad, x, approximate="none" if kind == "gelu" else "tanh")
 
 
-def _suits_kernel(x: Tensor, other: Tensor) -> bool:
-    for each in (x, other):
+def suits_kernel(*tensors: Tensor) -> bool:
+    """Whether the CPU's kernel takes an input, or a gradient and an input."""
+    other, x = tensors[0], tensors[-1]
+    for each in tensors:
         if type(each) is not Tensor or not each.is_cpu or each.dtype is not torch.float32 or each.is_neg():
             return False
     return other.shape == x.shape and _are_dense_alike(x.shape, x.stride(), other.stride())

@@ -108,7 +108,8 @@ class Gpu:
 
     def data_ptr(self, x):
         address = torch._C.TensorBase.data_ptr(x)
-        self.addressed[address] = (x.nbytes, weakref.ref(x.untyped_storage()))
+        reach = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        self.addressed[address] = (reach * x.itemsize if x.numel() else 0, weakref.ref(x.untyped_storage()))
         return address
 
     def setDevice(self, index):

@@ -22,6 +22,10 @@ inline float fabsf(float value) { return __builtin_fabsf(value); }
 inline float fmaxf(float a, float b) { return __builtin_fmaxf(a, b); }
 inline float fminf(float a, float b) { return __builtin_fminf(a, b); }
 inline float sqrtf(float value) { return __builtin_sqrtf(value); }
+inline float expf(float value) { return __builtin_expf(value); }
+inline float erff(float value) { return __builtin_erff(value); }
+inline float tanhf(float value) { return __builtin_tanhf(value); }
+inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline double sqrt(double value) { return __builtin_sqrt(value); }
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import comet_graph
 from comet_graph.runtime.network import manager_of
+from comet_graph.runtime.steps import fusion
 from comet_graph.runtime.steps.listing import ListedRun, Listings
 
 pytestmark = pytest.mark.filterwarnings("ignore::comet_graph.CometWarning")
@@ -119,21 +120,36 @@ def test_a_step_prints_as_python():
     assert text.count("def forward") == text.count("def backward") > 0 and "mm(" in text and "if " not in text
 
 
-def test_a_tiles_last_sum_is_written_in_its_place(monkeypatch, same):
-    class Residual(nn.Sequential):
-        def forward(self, x):
-            return x + super().forward(x)
+class Block(nn.Module):
+    """Has rotary embeddings, an adapter, a gate and dropout."""
 
+    def __init__(self):
+        super().__init__()
+        self.query, self.gate, self.up, self.adapter, self.down = (nn.Linear(64, 64) for _ in range(5))
+        self.register_buffer("angles", torch.randn(32, 16).repeat(1, 2))
+
+    def forward(self, x):
+        q = self.query(x).unflatten(2, (2, 32)).transpose(1, 2)
+        q = q * self.angles.cos() + torch.cat([-q[..., 16:], q[..., :16]], -1) * self.angles.sin()
+        x = x + F.dropout(F.scaled_dot_product_attention(q, q, q).transpose(1, 2).flatten(2), 0.1)
+        return x + self.down(F.silu(self.gate(x) + self.adapter(x)) * self.up(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_transformers_pointwise_work_is_fused(monkeypatch, same, dtype):
     def story():
-        nets.append(comet_graph.wrap(nn.Sequential(nn.Linear(8, 64), Residual(nn.Linear(64, 64), nn.GELU()))))
+        nets.append(steady(comet_graph.wrap(nn.Sequential(Block(), Block()).to(dtype))))
         found = []
-        for _ in range(10):
+        for _ in range(4):
             nets[-1].zero_grad()
-            nets[-1](torch.randn(512, 8)).square().sum().backward()
-            found.append([weight.grad for weight in nets[-1].parameters()])
+            y = nets[-1](torch.randn(8, 32, 64, dtype=dtype))
+            y.square().sum().backward()
+            found.append([y, *(weight.grad for weight in nets[-1].parameters())])
         return found
 
     force_tiles(monkeypatch, 4)
+    monkeypatch.setattr(fusion, "_LEAST_ELEMENTS", 1)
     nets = []
     assert same(story)
-    assert "add_out(" in str(comet_graph.launches(nets[0]))
+    text = comet_graph.launches(nets[0])
+    assert "fused_mul_mul_sub_mul_mul_add" in text and "fused_mask_add" in text and "add_cast" in text

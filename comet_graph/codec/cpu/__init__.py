@@ -22,6 +22,7 @@ from comet_graph.codec.cpu.norm_launch import (
     normalise,
     normalise_and_encode,
 )
+from comet_graph.codec.cpu.pointwise import run_chain
 from comet_graph.codec.cpu.typical import typical_step
 from comet_graph.native.kernels import note_sources
 
@@ -39,6 +40,7 @@ __all__ = [
     "normalise_and_encode",
     "pack_mask",
     "pack_offsets",
+    "run_chain",
     "statistics",
     "typical_step",
     "unpack_mask",

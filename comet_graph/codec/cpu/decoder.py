@@ -11,7 +11,7 @@ from comet_graph.codec.cpu.tiles import STRIP, Strips, marked_slots
 from comet_graph.codec.grid import Symbols
 from comet_graph.codec.layout import BLOCK
 from comet_graph.codec.packed import RAW
-from comet_graph.native.activation_kernels import silu
+from comet_graph.native.activation_kernels import activated
 from comet_graph.native.code import Array, Code
 from comet_graph.native.floats import from_stored, rounded, stored_type, to_stored
 from comet_graph.native.kernels import Field, read_job, shared_parts
@@ -113,8 +113,8 @@ class Decoder(TensorKernel):
 
 class _SiluDecoder(Decoder):
     def put(self, strips: Strips, element: Value, place: Value, values: Value, lanes: Value) -> None:
-        super().put(strips, element, place, silu(rounded(values, self.dtype)), lanes)
+        super().put(strips, element, place, activated("silu", rounded(values, self.dtype)), lanes)
 
     def put_exception(self, element: Value, slot: Value, stored: Array) -> None:
-        values = silu(rounded(self.transformed(element, stored)[0], self.dtype))
+        values = activated("silu", rounded(self.transformed(element, stored)[0], self.dtype))
         self._output.store(element, to_stored(values, self.dtype).shuffle([0]))

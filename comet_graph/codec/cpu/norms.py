@@ -12,7 +12,7 @@ from comet_graph.codec.cpu.tiles import STRIP, Strip, Strips
 from comet_graph.codec.grid import Symbols
 from comet_graph.codec.layout import BLOCK, CHUNK
 from comet_graph.codec.vectors import Vector
-from comet_graph.native.activation_kernels import silu, silu_slope
+from comet_graph.native.activation_kernels import activated
 from comet_graph.native.code import Array, Code
 from comet_graph.native.floats import from_stored, rounded, stored_type, to_stored
 from comet_graph.native.kernels import Field, read_job, shared_parts
@@ -142,7 +142,9 @@ class _Normaliser:
             self.out.stored.prefetch(element + ahead)
             y = rounded((self.x.load(element, lanes) - mean) * gain + bias, self.dtype)
             y = self.addend.added_to(code, y, element, lanes, ahead)
-            self.out.store(element, silu(y) if self.is_silu else _leaked(y, ~(y < 0), self.leak, self.dtype), lanes)
+            self.out.store(
+                element, activated("silu", y) if self.is_silu else _leaked(y, ~(y < 0), self.leak, self.dtype), lanes
+            )
 
 
 def normalise(code: Code, job: Array, dtype: torch.dtype, is_silu: bool) -> None:
@@ -233,7 +235,7 @@ def norm_sums(code: Code, job: Array, dtype: torch.dtype, symbols: Symbols, is_s
                     g = extra.added_to(code, grad.load(element, lanes), element, lanes, ahead)
                     normal = decoder.normal.load(place, STRIP)
                     if is_silu:
-                        g = rounded(g * silu_slope(normal * weight + bias), dtype)
+                        g = rounded(activated("silu", normal * weight + bias, g), dtype)
                     else:
                         g = _leaked(g, is_open(element, place, lanes, ahead), leak, dtype)
                     products.value += g * normal

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from comet_graph.codec import reference
+from comet_graph.codec.chain import AXES, MOST_LINKS, MOST_TENSORS, Chain
 from comet_graph.codec.cuda import jobs
-from comet_graph.codec.cuda.compiler import GROUPS, TALLY_BYTES, VECTORS
+from comet_graph.codec.cuda.compiler import GROUPS, ITEMS, TALLY_BYTES, VECTORS
 from comet_graph.codec.cuda.device import Device, EntryPoint
 from comet_graph.codec.cuda.scratch import Collector, LateBuffer, Storage
 from comet_graph.codec.grid import Grid
@@ -16,6 +17,7 @@ from comet_graph.codec.packed import CODERS, Buffer, Packed
 from comet_graph.codec.window import WindowTables
 
 _STRETCH_BYTES = 32 * 16 * VECTORS  # what a warp loads at once
+_NO_NUMBERS = (0.0,) * MOST_LINKS
 _STATISTICS_WARPS = 2048  # 4 MiB in flight. It is the same on every GPU, so that the sums are too.
 
 
@@ -116,6 +118,13 @@ def apply_mask(words: Tensor, start: int, grad: Tensor, scale: float, leak: floa
         return reference.apply_mask(words, start, grad, scale, leak, out)
     job = (grad.data_ptr(), out.data_ptr(), words.data_ptr(), start, out.numel(), scale, leak)
     collectors[out.device].device.launch(jobs.APPLY_MASK, out.dtype, -(-out.nbytes // _STRETCH_BYTES), *job)
+
+
+def run_chain(chain: Chain, *tensors: Tensor) -> None:
+    (program, walk, numbers), unused = chain, (0,) * (MOST_TENSORS - len(tensors))
+    threads = walk[0] * walk[1] * walk[2] * -(-walk[3] // ITEMS)
+    job = (*walk, *unused * (AXES - 1), *map(Tensor.data_ptr, tensors), *unused, *(numbers + _NO_NUMBERS)[:MOST_LINKS])
+    collectors[tensors[-1].device].device.launch(jobs.RUN_CHAIN, program, -(-threads // 32), *job)
 
 
 def pack_offsets(indices: Tensor, tables: WindowTables, inner: int, words: Tensor) -> None:

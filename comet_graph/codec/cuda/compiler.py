@@ -1,12 +1,17 @@
 """Compiles the kernels with NVRTC. CuPy's own `RawModule` would flush subnormals to zero, whatever it is told."""
 
+import contextlib
+import hashlib
+import os
+import uuid
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from cupy.cuda import nvrtc
 
 from comet_graph.codec import packed
+from comet_graph.codec.chain import MOST_LINKS, MOST_TENSORS, Program
 from comet_graph.codec.grid import COUNTER_FACTOR, LEAST_RMS, MIX_FACTORS, REACH, SAMPLE, Symbols
 from comet_graph.codec.vectors import Vector
 from comet_graph.errors import CometError
@@ -17,6 +22,7 @@ ELEMENT_NAMES = {torch.float32: "FLOAT32", torch.float16: "FLOAT16", torch.bfloa
 WARPS = 4  # in a thread block
 VECTORS = 4  # 16-byte loads that a lane keeps in flight, for masks and statistics
 GROUPS = 4  # sets of 32 pooling offsets that a warp takes
+ITEMS = 8  # elements that a thread takes, in a pointwise chain
 TALLY_BYTES = 32  # one warp's share of the statistics
 
 # Each operation rounds once and keeps subnormals, as on the CPU.
@@ -27,6 +33,8 @@ _FORMAT_CONSTANTS = (
     *("PLANES_ONLY", "FROM_LOWEST", "FROM_BLEND", "FROM_PREVIOUS"),
 )
 
+Variant: TypeAlias = torch.dtype | Program  # what a file is compiled for
+
 
 class Compiled(NamedTuple):
     ptx: bytes
@@ -34,7 +42,7 @@ class Compiled(NamedTuple):
     log: str
 
 
-def definitions(dtype: torch.dtype) -> list[str]:
+def definitions(variant: Variant) -> list[str]:
     """The constants that the kernels share with Python, as compiler options."""
     constants = {
         **{name: getattr(packed, name) for name in _FORMAT_CONSTANTS},
@@ -42,7 +50,11 @@ def definitions(dtype: torch.dtype) -> list[str]:
         **{symbols.name: symbols.value for symbols in Symbols},
         **{vector.name: vector.value for vector in Vector},
         **{name: number for number, name in enumerate(ELEMENT_NAMES.values(), 1)},
-        "ELEMENT": ELEMENT_NAMES.get(dtype, 0),
+        "ELEMENT": "FLOAT32" if isinstance(variant, Program) else ELEMENT_NAMES.get(variant, 0),
+        "PROGRAM": _spelt_out(variant) if isinstance(variant, Program) else "",
+        "MOST_TENSORS": MOST_TENSORS,
+        "MOST_LINKS": MOST_LINKS,
+        "ITEMS": ITEMS,
         "SYMBOL_LIMIT": f"{packed.SYMBOL_LIMIT}f",
         "LEAST_RMS": f"{LEAST_RMS}f",
         "COUNTER_FACTOR": f"{COUNTER_FACTOR}u",
@@ -58,6 +70,15 @@ def definitions(dtype: torch.dtype) -> list[str]:
     return [f"-D{name}={value}" for name, value in constants.items()]
 
 
+def _spelt_out(program: Program) -> str:
+    """In the macros of pointwise.cu."""
+    types, loaded = [ELEMENT_NAMES[dtype] for dtype in program.types], len(program.loads)
+    calls = [f"LOAD({x},{types[x]})" for x in range(loaded)]
+    for x, (operation, inputs, _) in enumerate(program.links, loaded):
+        calls.append(f"LINK({x},{types[x]},{operation},{x - loaded},{inputs[0]},{inputs[-1]})")
+    return "".join([*calls, *(f"STORE({at},{types[x]},{x})" for at, x in enumerate(program.stores, loaded))])
+
+
 def architecture_for(capability: int) -> str:
     """The GPU's own architecture or, if it is newer than NVRTC, a virtual one that the driver finishes."""
     known = nvrtc.getSupportedArchs()
@@ -71,7 +92,25 @@ def architecture_for(capability: int) -> str:
     return f"compute_{max(number for number in known if number < capability)}"
 
 
-def compile_source(file: str, dtype: torch.dtype, architecture: str, *options: str) -> Compiled:
+def compile_source(file: str, variant: Variant, architecture: str) -> Compiled:
+    """Machine code is cached on disk, by all that it was made from."""
+    sources = [path.read_bytes() for path in (SOURCES / file, *sorted(SOURCES.glob("*.cuh")))]
+    recipe = repr((sources, _OPTIONS, definitions(variant), architecture, nvrtc.getVersion()))
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "comet-graph")
+    path = folder / f"{hashlib.sha256(recipe.encode()).hexdigest()}.cubin"
+    with contextlib.suppress(OSError):
+        return Compiled(b"", path.read_bytes(), "")
+    compiled = run_nvrtc(file, variant, architecture)
+    if compiled.cubin:
+        with contextlib.suppress(OSError):  # a cache that can't be written costs only time
+            folder.mkdir(parents=True, exist_ok=True)
+            own = folder / f"{uuid.uuid4().hex}.partial"  # several ranks compile at once
+            own.write_bytes(compiled.cubin)
+            own.replace(path)
+    return compiled
+
+
+def run_nvrtc(file: str, variant: Variant, architecture: str, *options: str) -> Compiled:
     """Needs no GPU."""
     headers = sorted(SOURCES.glob("*.cuh"))
     program = nvrtc.createProgram(
@@ -81,7 +120,8 @@ def compile_source(file: str, dtype: torch.dtype, architecture: str, *options: s
         [header.name.encode() for header in headers],
     )
     try:
-        nvrtc.compileProgram(program, [*_OPTIONS, *definitions(dtype), f"--gpu-architecture={architecture}", *options])
+        target = f"--gpu-architecture={architecture}"
+        nvrtc.compileProgram(program, [*_OPTIONS, *definitions(variant), target, *options])
         cubin = nvrtc.getCUBIN(program) if architecture.startswith("sm_") else b""
         return Compiled(nvrtc.getPTX(program), cubin, nvrtc.getProgramLog(program))
     except nvrtc.NVRTCError as error:

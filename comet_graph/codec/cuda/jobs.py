@@ -4,6 +4,7 @@ from struct import Struct
 
 from torch import Tensor
 
+from comet_graph.codec.chain import AXES, MOST_LINKS, MOST_TENSORS
 from comet_graph.codec.cuda.device import EntryPoint
 from comet_graph.codec.grid import Grid
 from comet_graph.codec.layout import Layout
@@ -19,6 +20,7 @@ _ENCODE_JOB = f"P {_STORAGE} PP {_SHAPE} {_GRID} I i"
 _DECODE_JOB = f"{_STORAGE} q P qq {_SHAPE} {_GRID} {_TABLE} {_TABLE} II iii 0P"
 _NORMALISE_JOB = Struct(f"{_ENCODE_JOB} {_NORM_TABLE} PP f 0P")
 _MASK_JOB = Struct("PPP qq ff")
+_CHAIN_JOB = Struct(f"{AXES + (AXES - 1) * MOST_TENSORS}q {MOST_TENSORS}P {MOST_LINKS}f")
 _OFFSETS_JOB = Struct("PPPPP qq QQ qq i 0P")
 
 ENCODE = EntryPoint("encode.cu", "encode", Struct(_ENCODE_JOB))
@@ -34,6 +36,7 @@ NORM_GRADIENT = EntryPoint("norm_backward.cu", "norm_gradient", Struct(f"{_DECOD
 PACK_MASK = EntryPoint("masks.cu", "pack_mask", _MASK_JOB)
 UNPACK_MASK = EntryPoint("masks.cu", "unpack_mask", _MASK_JOB)
 APPLY_MASK = EntryPoint("masks.cu", "apply_mask", _MASK_JOB)
+RUN_CHAIN = EntryPoint("pointwise.cu", "run_chain", _CHAIN_JOB)
 PACK_OFFSETS = EntryPoint("offsets.cu", "pack_offsets", _OFFSETS_JOB)
 UNPACK_OFFSETS = EntryPoint("offsets.cu", "unpack_offsets", _OFFSETS_JOB)
 

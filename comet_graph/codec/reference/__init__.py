@@ -11,6 +11,7 @@ from comet_graph.codec.reference.norms import (
     normalise,
     normalise_and_encode,
 )
+from comet_graph.codec.reference.pointwise import run_chain
 from comet_graph.codec.reference.tensors import decode, encode, statistics
 from comet_graph.codec.reference.typical import typical_step
 
@@ -28,6 +29,7 @@ __all__ = [
     "normalise_and_encode",
     "pack_mask",
     "pack_offsets",
+    "run_chain",
     "statistics",
     "typical_step",
     "unpack_mask",

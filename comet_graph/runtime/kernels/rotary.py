@@ -47,16 +47,15 @@ class Rotary(Pointwise):
 
     @staticmethod
     def _is_fusable(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
-        """A fused product is rounded once less, which in 16 bits shows. On a CPU it gains too little for that."""
         is_alike = cos.dtype == sin.dtype and cos.shape == sin.shape and sin.shape[-1:] == x.shape[-1:]
-        return is_alike and not (x.is_cpu and max(x.itemsize, cos.itemsize) < 4)
+        return is_alike and torch.broadcast_shapes(x.shape, cos.shape) == x.shape
 
     def _rotated(self, x: Tensor, cos: Tensor, sin: Tensor, is_back: bool) -> Tensor:
-        """Three launches, two of them on halves."""
-        result = x * cos
-        (first, second), sines, (low, high) = map(self._halves, (x, sin, result))
-        low.addcmul_(second, sines[is_back], value=1 if is_back else -1)
-        high.addcmul_(first, sines[not is_back], value=-1 if is_back else 1)
+        """On halves, so that nothing is joined. A list of launches makes one of it."""
+        result = torch.empty_like(x, dtype=torch.promote_types(x.dtype, cos.dtype))
+        (first, second), cosines, sines, (low, high) = map(self._halves, (x, cos, sin, result))
+        (torch.add if is_back else torch.sub)(first * cosines[0], second * sines[is_back], out=low)
+        (torch.sub if is_back else torch.add)(second * cosines[1], first * sines[not is_back], out=high)
         return result
 
     def _halves(self, x: Tensor) -> Sequence[Tensor]:

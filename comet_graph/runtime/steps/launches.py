@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
+import itertools
 import linecache
 import math
 import re
 import weakref
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,14 +14,16 @@ import torch
 from torch import Tensor
 
 from comet_graph.codec import Grid
+from comet_graph.runtime.tiles import address
 
-_SLOT = re.compile(r"\bv\d+\b")
+SLOT = re.compile(r"\bv\d+\b")
 
 
 class Line(NamedTuple):
     targets: str
     call: str
-    is_view: bool
+    is_free: bool = False  # a view or an allocation, which launches nothing
+    work: Any = None  # for `fusion.py`, if it is pointwise
 
 
 class Launches:
@@ -36,7 +38,8 @@ class Launches:
         self._names: dict[int, str] = {}  # of what is in the scope, by identity
         self._known: dict[int, tuple[Callable[[], Any], str]] = {}  # by identity: the value, and how to get it
         self._count = 0
-        self._placings: list[tuple[int, int, str]] = []  # a line, the one that copies its result, and both in one call
+        self.sources: dict[str, str] = {}  # by a view's slot, the expression that its memory came by
+        self.forms: dict[str, tuple[Any, ...]] = {}  # by a tensor's expression: its shape, strides and type
         self.unread: set[int] = set()  # numbers that calls returned. Arithmetic on one would go unseen.
 
     def bind(self, value: Any, expression: str) -> None:
@@ -45,31 +48,28 @@ class Launches:
             self.unread.add(id(value))
             return
         self._known[id(value)] = weakref.ref(value), expression
+        if isinstance(value, Tensor) and value.layout is torch.strided:
+            self.forms[expression] = tuple(value.shape), value.stride(), value.dtype
         for field in dataclasses.fields(value) if dataclasses.is_dataclass(value) else ():
             if field.name in ("buffer", "grid", "words"):  # a code may be rebuilt with another layout
                 self.bind(getattr(value, field.name), f"{expression}.{field.name}")
 
     def add(
-        self, name: str, function: Any, args: Sequence[Any], kwargs: Any, result: Any, is_view: bool = False
+        self, name: str, function: Any, args: Sequence[Any], kwargs: Any, result: Any, is_free: bool = False
     ) -> None:
         given = [*map(self.expression, args), *(f"{key}={self.expression(x)}" for key, x in kwargs.items())]
-        self.lines.append(Line(self._targets(result), f"{self._named(function, name)}({', '.join(given)})", is_view))
+        targets = self._targets(result)
+        self.lines.append(Line(targets, f"{self.named(function, name)}({', '.join(given)})", is_free))
+        for made, source in itertools.product(_tensors(result), _tensors([*args, *kwargs.values()])):
+            if address(made) == address(source) and (slot := self.expression(made)) in SLOT.findall(targets):
+                self.sources.setdefault(slot, self.memory_of(self.expression(source)))
 
-    def offer_placing(self, maker: int, writing_form: Any, target: Tensor) -> None:
-        """The last line copies `maker`'s result to `target`. They become one if nothing else reads that result."""
-        if all(line.is_view for line in self.lines[maker + 1 : -1]):
-            arguments = self.lines[maker].call.partition("(")[2].removesuffix(")")
-            call = f"{self._named(writing_form._op, writing_form.__name__)}({arguments}, out={self.expression(target)})"
-            self._placings.append((maker, len(self.lines) - 1, call))
+    def memory_of(self, expression: str) -> str:
+        """A slot if the list made that memory. Arguments that share theirs count as two, as they may be next time."""
+        return self.sources.get(expression, expression)
 
-    def _placed(self, returned: str) -> list[Line]:
-        reads = Counter(_SLOT.findall(" ".join([returned, *(line.call for line in self.lines)])))
-        lines = dict(enumerate(self.lines))
-        for maker, copier, call in self._placings:
-            if reads[self.lines[maker].targets] == 1:
-                lines[copier] = Line("_", call, is_view=False)
-                del lines[maker]
-        return list(lines.values())
+    def varies(self, value: Any) -> bool:
+        return self._found(value) is not None
 
     def expression(self, value: Any) -> str:
         return self._made(value) or self._constant(value)
@@ -90,7 +90,7 @@ class Launches:
             return name
         if isinstance(value, Grid) and value.seed is not None and self.seed is not None:
             fields = map(self.expression, (value.step, value.origin, value.symbols, value.below))
-            return f"{self._named(Grid, 'Grid')}({', '.join(fields)}, (seed + {value.seed - self.seed}) % {2**63})"
+            return f"{self.named(Grid, 'Grid')}({', '.join(fields)}, (seed + {value.seed - self.seed}) % {2**63})"
         parts = _parts(value)
         made = [self._made(part) for part in parts]
         if not any(made):
@@ -98,7 +98,7 @@ class Launches:
         text = ", ".join(own or self._constant(part) for own, part in zip(made, parts, strict=True))
         if type(value) in (list, tuple):
             return f"[{text}]" if type(value) is list else f"({text},)"
-        return f"{self._named(type(value), type(value).__name__)}({text})"
+        return f"{self.named(type(value), type(value).__name__)}({text})"
 
     def _constant(self, value: Any) -> str:
         if value is None or type(value) in (bool, int) or (type(value) is float and math.isfinite(value)):
@@ -107,9 +107,9 @@ class Launches:
             return repr(tuple(value))
         # Users' text, such as an edge's name, stays out of the source.
         is_torchs = isinstance(value, torch.dtype | torch.layout | torch.memory_format | torch.device)
-        return self._named(value, str(value).removeprefix("torch.") if is_torchs else f"a_{type(value).__name__}")
+        return self.named(value, str(value).removeprefix("torch.") if is_torchs else f"a_{type(value).__name__}")
 
-    def _named(self, value: Any, stem: str) -> str:
+    def named(self, value: Any, stem: str) -> str:
         if id(value) not in self._names:
             stem = re.sub(r"\W", "_", stem)
             if isinstance(value, torch.device) and self.scope.get(stem) == value:
@@ -127,12 +127,11 @@ class Launches:
         self.bind(result, f"v{self._count}")
         return f"v{self._count}"
 
-    def finish(self, name: str, parameters: Sequence[str], results: Any) -> None:
-        returned = self.expression(results)
-        body, alive = [f"return {returned}"], set(_SLOT.findall(returned))
-        for targets, call, is_view in reversed(self._placed(returned)):
-            made, read = _SLOT.findall(targets), _SLOT.findall(call)
-            if is_view and alive.isdisjoint(made):
+    def finish(self, name: str, parameters: Sequence[str], returned: str) -> None:
+        body, alive = [f"return {returned}"], set(SLOT.findall(returned))
+        for targets, call, is_free, _ in reversed(self.lines):
+            made, read = SLOT.findall(targets), SLOT.findall(call)
+            if is_free and alive.isdisjoint(made):
                 continue
             spare = ["_"] * (bool(made) and "_" in targets)  # which would keep a result alive
             if dead := [slot for slot in dict.fromkeys((*read, *made, *spare)) if slot not in alive]:
@@ -145,7 +144,7 @@ class Launches:
         weakref.finalize(self, linecache.cache.pop, file, None)
         exec(compile(self.source, file, "exec"), self.scope)
         self.run: Callable[..., Any] = self.scope.pop(name)
-        self.lines, self._known, self._names, self._placings = [], {}, {}, []
+        self.lines, self._known, self._names, self.sources, self.forms = [], {}, {}, {}, {}
 
     def is_sound(self) -> bool:
         """Ask on a later run. A table that hasn't outlived the first was that run's own, and would be stale."""
@@ -156,6 +155,12 @@ class Launches:
             self.scope |= found
             self.tables = {}
         return True
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, list | tuple):
+        return [x for part in value for x in _tensors(part)]
+    return [value] if isinstance(value, Tensor) and torch._C._has_storage(value) else []
 
 
 def _parts(value: Any) -> Sequence[Any]:

@@ -35,6 +35,7 @@ _SWITCHES = (
     torch._C._get_mkldnn_enabled,
     torch._C._get_cudnn_enabled,
     torch._C._is_any_autocast_enabled,
+    torch.get_num_threads,  # it decides which convolution runs, and so the result's layout
 )
 
 
@@ -131,17 +132,17 @@ class ListedPass:
 
 
 class ListedRegion:
-    def __init__(self, form: Any, run: Run, launches: Launches, earlier: list[Any], outputs: Sequence[Tensor]) -> None:
+    def __init__(self, form: Any, run: Run, recorder: Recorder, earlier: list[Any], outputs: Sequence[Tensor]) -> None:
         """Ends the list of a forward pass, and adds what that holds to `earlier`."""
-        self.form, self.script, self.forward, self.template = form, run.script, launches, Template(run)
+        self.form, self.script, self.forward, self.template = form, run.script, recorder.launches, Template(run)
         data, self.template.data = self.template.data, []
         places = {id(x): place for place, x in enumerate(earlier)}
         own = [x for x in data if id(x) not in places]
         for kept in own:
             if isinstance(kept, Kept):
                 given = kept.name, tuple(kept.chunks.items), list(kept.chunks.items.values())
-                launches.add("keep", _kept, given, {}, kept)
-        launches.finish("forward", ["seed", *(f"x{i}" for i in range(len(form[0])))], (tuple(outputs), own))
+                self.forward.add("keep", _kept, given, {}, kept)
+        recorder.finish("forward", ["seed", *(f"x{i}" for i in range(len(form[0])))], (tuple(outputs), own))
         places |= {id(x): len(earlier) + place for place, x in enumerate(own)}
         earlier += own
         self.places = [places[id(x)] for x in data]
@@ -181,7 +182,7 @@ class Unlisted:
         with recorder.recording():
             outputs = self.run.forward(storage, tensors)
         try:
-            region = ListedRegion(self.form, self.run, launches, owner.data, outputs) if recorder.is_complete else None
+            region = ListedRegion(self.form, self.run, recorder, owner.data, outputs) if recorder.is_complete else None
         except (pickle.PicklingError, TypeError, AttributeError):
             region = None
         if region is None:
@@ -265,7 +266,7 @@ class ListedRun:
         recorder, run = Recorder(launches), self.listed.template.around(data)
         with recorder.recording():
             found = work_out(run, grads)
-        launches.finish("backward", ["held", *(f"g{i}" for i in range(len(grads)))], list(found))
+        recorder.finish("backward", ["held", *(f"g{i}" for i in range(len(grads)))], list(found))
         if recorder.is_complete:
             self.listed.backwards[form] = launches
         self.listed.refusals += not recorder.is_complete

@@ -2,9 +2,8 @@
 
 import contextlib
 import threading
-import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from comet_graph import codec, native
+from comet_graph.runtime.steps.fusion import fused, work_of
 from comet_graph.runtime.steps.launches import Launches
-from comet_graph.runtime.tiles import address
 
 # These work on raw memory, so PyTorch's dispatcher doesn't see what they do.
 _OWN_CALLS = {
@@ -26,15 +25,8 @@ _OWN_CALLS = {
 }
 _READS_MEMORY = set(map(id, (Tensor.data_ptr, Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__)))
 _FOLLOWS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-_WRITING_FORMS = {operator.Tensor: operator.out for operator in (torch.ops.aten.add, torch.ops.aten.mul)}
+_LAUNCH_NOTHING = {"_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _LOCK = threading.RLock()
-
-
-class _Pointwise(NamedTuple):
-    line: int
-    writing_form: Any
-    result: weakref.ref[Tensor]
-    operands: list[tuple[Any, ...]]
 
 
 class Recorder:
@@ -42,7 +34,6 @@ class Recorder:
         self.launches = launches
         self.is_particular = False  # another run could take another path, as when the code looks at values
         self.thread: int | None = None  # the one that is being recorded, while it is outside our own calls
-        self._latest: _Pointwise | None = None
 
     @property
     def is_complete(self) -> bool:
@@ -71,6 +62,7 @@ class Recorder:
             finally:
                 self.thread = thread
             self.launches.add(name, function, args, kwargs, result)
+            self._describe(name, args, kwargs, result)
             return result
 
         return noting
@@ -89,24 +81,19 @@ class Recorder:
         else:
             self.is_particular |= not _FOLLOWS_DATA.isdisjoint(operator.tags) or kwargs.get("generator") is not None
         name = operator.__name__.removesuffix(".default").removesuffix(".Tensor")
-        self.launches.add(name, operator._op, args, kwargs, result, operator.is_view)
-        self._note_placing(operator, args, result)
+        family = operator.overloadpacket.__name__
+        self.launches.add(name, operator._op, args, kwargs, result, operator.is_view or family in _LAUNCH_NOTHING)
+        self._describe(family, args, kwargs, result)
 
-    def _note_placing(self, operator: Any, args: Any, result: Any) -> None:
-        """A sum or a product that is then copied somewhere could have been written there."""
-        line = len(self.launches.lines) - 1
-        if operator in _WRITING_FORMS and type(result) is Tensor:
-            places = [_place(x) for x in args if isinstance(x, Tensor)]
-            self._latest = _Pointwise(line, _WRITING_FORMS[operator], weakref.ref(result), places)
-        elif operator is torch.ops.aten.copy_.default and (latest := self._latest) and latest.result() is args[1]:
-            (target, source), place = args[:2], _place(args[0])
-            is_alike = (target.shape, target.dtype, target.device) == (source.shape, source.dtype, source.device)
-            if is_alike and all(other == place or other[0] != place[0] for other in latest.operands):
-                self.launches.offer_placing(latest.line, latest.writing_form, target)
+    def _describe(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
+        lines = self.launches.lines
+        lines[-1] = lines[-1]._replace(work=work_of(self.launches, name, args, kwargs, result))
 
-
-def _place(x: Tensor) -> tuple[Any, ...]:
-    return address(x), x.storage_offset(), x.shape, x.stride()
+    def finish(self, name: str, parameters: Sequence[str], results: Any) -> None:
+        returned = self.launches.expression(results)
+        if self.is_complete:
+            self.launches.lines = fused(self.launches, returned)
+        self.launches.finish(name, parameters, returned)
 
 
 class _Operators(TorchDispatchMode):

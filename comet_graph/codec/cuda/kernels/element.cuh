@@ -24,6 +24,15 @@ DEVICE u16 float_to_bfloat(float value) {
 #endif
 #endif
 
+DEVICE u32 bfloat_bits(float value) {
+#if __CUDA_ARCH__ >= 800
+    return float_to_bfloat(value);
+#else
+    u32 bits = __float_as_uint(value);
+    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
+}
+
 // TINY is what a rectified positive value becomes if it rounds to 0.
 #if ELEMENT == FLOAT32
 typedef u32 Element;
@@ -41,21 +50,14 @@ DEVICE u32 from_float(float value) { return float_to_half(value); }
 typedef u16 Element;
 constexpr u32 TINY = 0x0080;
 DEVICE float to_float(u32 bits) { return __uint_as_float(bits << 16); }
-DEVICE u32 from_float(float value) {
-#if __CUDA_ARCH__ >= 800
-    return float_to_bfloat(value);
-#else
-    u32 bits = __float_as_uint(value);
-    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-#endif
-}
+DEVICE u32 from_float(float value) { return bfloat_bits(value); }
 
 #elif ELEMENT == BOOL
 typedef u8 Element;
 DEVICE float to_float(u32 bits) { return bits ? 1.0f : 0.0f; }
 #endif
 
-// The library's exponential is approximate and fused, which no kernel here may be.
+// The library's exponential is approximate and fused, which no kernel of the codec may be.
 DEVICE float logistic(float x) {
     float exponent = -fabsf(x) > -80.0f ? -fabsf(x) : -80.0f;
     int power = __float2int_rd(exponent * 1.44269504f + 0.5f);
