@@ -82,8 +82,8 @@ class SavedValues:
             self.exact[key] = StorageWeakRef(storage), name, storage.nbytes()
 
     def leave_out(self, tensor: Tensor) -> None:
-        if _is_activation(tensor):
-            self.counted[address(tensor)] = StorageWeakRef(tensor.untyped_storage())
+        """For what a region keeps, and counts itself."""
+        self.counted[address(tensor)] = StorageWeakRef(tensor.untyped_storage())
 
     def finish(self, others: Callable[[], Iterable[Tensor]]) -> None:
         """Tells the manager what is held, apart from `others`, which would exist anyway."""

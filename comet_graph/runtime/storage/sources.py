@@ -139,11 +139,13 @@ class Kept(Stored):
         self.versions = []
 
     def fetch(self) -> None:
-        super().fetch()
-        if any(x._version != version for x, version in zip(self.chunks.items.values(), self.versions, strict=False)):
-            raise CometError(
-                f"{self.name!r} was changed in place after the forward pass, but backward needs it. Change a copy."
-            )
+        if self.spilled:
+            super().fetch()
+        for x, version in zip(self.chunks.items.values(), self.versions, strict=False):
+            if x._version != version:
+                raise CometError(
+                    f"{self.name!r} was changed in place after the forward pass, but backward needs it. Change a copy."
+                )
 
     def read(self, reader: Reader, part: Part) -> Tensor:
         return self.chunks.gather(part, lambda x, _, wanted: take(x, wanted))
