@@ -2,8 +2,8 @@
 
 import torch
 from llvmlite import ir
-from numba.core.registry import cpu_target
 
+from comet_graph.native.target import has_feature, is_arm
 from comet_graph.native.values import F16, F32, F64, I16, I32, I64, Value
 
 
@@ -43,8 +43,7 @@ def rounded(x: Value, dtype: torch.dtype) -> Value:
 
 def _converts_halves() -> bool:
     """Without instructions for float16, LLVM would call a library that Numba doesn't link."""
-    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
-    return triple.startswith(("aarch64", "arm64")) or "+f16c" in features
+    return is_arm() or has_feature("f16c")
 
 
 def _widen_half(bits: Value) -> Value:

@@ -80,6 +80,11 @@ class Value:
         """A vector of conditions as the bits of one integer."""
         return self._new(self.builder.bitcast(self.raw, ir.IntType(self.lanes))).to(I64)
 
+    def gathered_bytes(self, bits: "Value") -> "Value":
+        """Of 64 bytes, those whose bit is set, moved to the front. Needs the feature "avx512vbmi2"."""
+        operands = self.raw, self.like(0).raw, bits.spread(64).raw
+        return self._new(call_intrinsic(self.builder, "x86.avx512.mask.compress.v64i8", self.raw.type, *operands))
+
     def spread(self, lanes: int) -> "Value":
         """The low bits of an integer as a vector of conditions."""
         return self._new(self.builder.bitcast(self.to(ir.IntType(lanes)).raw, ir.VectorType(BIT, lanes)))

@@ -138,7 +138,6 @@ def fill_dither(code: Code, tile: Array, geometry: Geometry, chunk: Value, keys:
     """One vector of hashes serves four whole blocks if the tile is flat, and otherwise four slots of every block."""
     flat, first_counter = geometry.columns == 1, chunk * (8 * BLOCK)
     counters = code.variable((code.lane_numbers(BLOCK) * flat.select(1, 8) + first_counter) * COUNTER_FACTOR + keys[0])
-    row_step, part_step, byte_step = flat.select(4 * BLOCK, BLOCK), flat.select(BLOCK, 8), flat.select(8, 8 * BLOCK)
     with code.loop(0, 8) as row:
         state = counters.value
         counters.value += flat.select(BLOCK, 1) * COUNTER_FACTOR
@@ -148,24 +147,32 @@ def fill_dither(code: Code, tile: Array, geometry: Geometry, chunk: Value, keys:
         for byte, moved in enumerate((state << 15, state << 7, state >> 1, state >> 9)):
             # With the byte as the top of its fraction, this float is 1 + (byte + 0.5) / 256.
             dither = (moved & 0x7F8000 | 0x3F804000).view(F32) - 1
-            for part in range(4):
-                place = row * row_step + part_step * part + byte_step * byte
-                tile.store(place, dither.shuffle(range(8 * part, 8 * part + 8)))
+            with code.branches(flat) as (by_block, by_slot):
+                with by_block:
+                    for part in range(4):
+                        tile.store((row * 4 + part) * BLOCK + 8 * byte, dither.shuffle(range(8 * part, 8 * part + 8)))
+                with by_slot:
+                    tile.store((row + 8 * byte) * BLOCK, dither)
 
 
 def transposed(rows: list[Value]) -> list[Value]:
-    """An 8 × 8 matrix. The first two rounds stay within 128-bit halves, where shuffles are cheapest."""
+    """8 × 8 matrices, side by side. The first two rounds stay within 128-bit parts, where shuffles are cheapest."""
     rounds = {
         1: ([0, 8, 2, 10, 4, 12, 6, 14], [1, 9, 3, 11, 5, 13, 7, 15]),
         2: ([0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15]),
         4: ([0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]),
     }
-    rows = list(rows)
-    for distance, (low, high) in rounds.items():
+    rows, lanes = list(rows), rows[0].lanes
+    for distance, picks in rounds.items():
+        low, high = ([first + x % 8 + x // 8 * lanes for first in range(0, lanes, 8) for x in each] for each in picks)
         for i in (i for i in range(8) if not i & distance):
             a, b = rows[i], rows[i + distance]
             rows[i], rows[i + distance] = a.shuffle(low, b), a.shuffle(high, b)
     return rows
+
+
+def side_by_side(first: Value, second: Value | None = None) -> Value:
+    return first if second is None else first.shuffle(range(2 * first.lanes), second)
 
 
 def transpose_tile(code: Code, source: Array, target: Array) -> Array:

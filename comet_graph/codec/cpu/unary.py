@@ -1,9 +1,10 @@
 """The entropy coder's unary stream: the part of each residual that lies above its block's planes."""
 
-from comet_graph.codec.cpu.tiles import transposed
+from comet_graph.codec.cpu.tiles import side_by_side, transposed
 from comet_graph.codec.layout import BLOCK, CHUNK
 from comet_graph.codec.packed import SPARSE_TAIL
 from comet_graph.native.code import Array, Code
+from comet_graph.native.target import has_feature, register_lanes
 from comet_graph.native.values import I8, I16, I32, I64, Value
 
 _STREAM_ROOM = 32 * 96 // 8 + 64  # the longest stream, and what vector stores overshoot
@@ -37,16 +38,16 @@ def write_unary(code: Code, tile: Array, plane_counts: Array, blocks: Value, out
 def _block_codes(code: Code, tile: Array, plane_counts: Array, blocks: Value) -> tuple[Array, Array]:
     """Each block's codes in two pieces of up to 48 bits, and the pieces' lengths. Both are [piece][block]."""
     pieces, lengths = code.stack(I64, 2 * BLOCK), code.stack(I32, 2 * BLOCK)
-    with code.loop(0, BLOCK, 8) as block:
-        shift, one = plane_counts.load(block), code.zeros(I32) + 1
+    with code.loop(0, BLOCK, lanes := register_lanes()) as block:
+        shift, one = plane_counts.load(block, lanes), code.zeros(I32, lanes) + 1
         end, stops = code.variable(-one), [code.variable(one.like(0)) for _ in range(3)]
         with code.loop(0, CHUNK, BLOCK) as row:
-            end.value += (tile.load(row + block) >> shift) + 1
+            end.value += (tile.load(row + block, lanes) >> shift) + 1
             for number, word in enumerate(stops):
                 bit = end.value - 32 * number
                 word.value |= bit.unsigned_below(32).select(one << bit, 0)
         low, middle, high = (word.value.to(I64) for word in stops)
-        total = (blocks >> block).spread(8).select(end.value + 1, 0)
+        total = (blocks >> block).spread(lanes).select(end.value + 1, 0)
         halves = ((low | middle << 32, total.min(48)), (middle >> 16 | high << 16, (total - 48).max(0)))
         for number, (piece, length) in enumerate(halves):
             pieces.store(block + number * BLOCK, ~piece & ((piece.like(1) << length) - 1))
@@ -77,12 +78,13 @@ def read_unary(code: Code, source: Array, plane_counts: Array, blocks: Value, ti
         numbers = ends.load(cursor.value + 1, BLOCK) - ends.load(cursor.value, BLOCK) - 1
         highs.store(block * BLOCK, numbers & -coded)
         cursor.value += coded * BLOCK
-    with code.loop(0, BLOCK, 8) as block:
-        shift = plane_counts.load(block)
-        for number, packed in enumerate(transposed([highs.view(I32).load((block + lane) * 8) for lane in range(8)])):
+    with code.loop(0, BLOCK, lanes := register_lanes()) as block:
+        shift = plane_counts.load(block, lanes)
+        loaded = [highs.view(I32).load((block + lane) * 8) for lane in range(lanes)]
+        for number, packed in enumerate(transposed([side_by_side(*loaded[lane::8]) for lane in range(8)])):
             for byte in range(4):
                 place = block + (4 * number + byte) * BLOCK
-                tile.store(place, tile.load(place) | (packed >> 8 * byte & 255) << shift)
+                tile.store(place, tile.load(place, lanes) | (packed >> 8 * byte & 255) << shift)
 
 
 def _code_ends(code: Code, source: Array) -> Array:
@@ -92,13 +94,18 @@ def _code_ends(code: Code, source: Array) -> Array:
     address = code.choose(
         tag >= SPARSE_TAIL, lambda: _with_zeros(code, source.at(2), length), lambda: source.address + 2
     )
-    stream = code.array(address, I8)
+    stream, ends, found = code.array(address, I8), code.stack(I8, CHUNK + 192), code.variable(1)
+    ends[0] = -1
+    if has_feature("avx512vbmi2"):
+        with code.loop(0, length, 8) as first:
+            bits = ~stream.at(first).view(I64)[0]
+            ends.store(found.value, (code.lane_numbers(64).to(I8) + first * 8).gathered_bytes(bits))
+            found.value += bits.popcount()
+        return ends
 
     zeros_in = [bytes(bit for bit in range(8) if not byte >> bit & 1) for byte in range(256)]
     positions = code.table("zero_positions", I64, [int.from_bytes(zeros, "little") for zeros in zeros_in])
     counts = code.table("zero_counts", I64, [len(zeros) for zeros in zeros_in])
-    ends, found = code.stack(I8, CHUNK + 96), code.variable(1)
-    ends[0] = -1
     next_byte = 0x0808080808080808  # eight bits on, in each of a word's bytes
     with code.loop(0, length, 4) as first:
         base = (first & 31) * next_byte
