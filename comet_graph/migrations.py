@@ -171,6 +171,6 @@ def _state_3_from_2(state: Mapping[str, Any]) -> dict[str, Any]:
     edges = {edge for weight, edge, *_ in checked["latest"] if weight in checked["distrusted"]}
     limits = {name: bound[0] for name, bound in state["bounds"].items() if name in edges}
     noise["round"] = [step | {"squares": {}} for step in noise["round"]]
-    noise |= {"open": noise["open"] and noise["open"] | {"squares": {}}, "spreads": {}}
+    noise |= {"open": noise["open"] and noise["open"] | {"squares": {}}, "spreads": {}, "magnification": 1.0}
     audits = {"runs": {}, "due": {}, "sizes": {}, "limits": limits, "measured": {}, "unrepeatable": [], "zeros": []}
     return {**state, "version": 3, "noise": noise, "audits": audits}

@@ -67,7 +67,7 @@ class BackwardWalk:
         if name in self._cached or edge is None or edge.action == "keep":
             return 0
         origin, held = self.origins.get(name), 1.0
-        if origin is None or is_read_off_code(origin, name):
+        if origin is None or _is_read_off_code(origin, name):
             self.decoded.append(name)
             self.changes.append((name, 1))
         else:
@@ -85,12 +85,13 @@ class BackwardWalk:
         return 0
 
 
-def is_read_off_code(schedule: Schedule, name: str) -> bool:
+def _is_read_off_code(schedule: Schedule, name: str) -> bool:
     """Whether it is a norm's output, or its activation's, that the decoder gives in one pass."""
     step = schedule.producers[name]
     if step.kernel == "silu" and (before := step.inputs[0]) in schedule.producers and schedule.is_derived(before):
-        step = schedule.producers[before]
-    norm = schedule.split_norm(step) or step
+        norm = schedule.producers[before]
+    else:
+        norm = schedule.split_norm(step) or step
     return isinstance(norm.prototype, LiveNorm) and _has_own_grid(schedule, norm.inputs[0])
 
 

@@ -26,7 +26,7 @@ from comet_graph.runtime.bounds.noise import NoiseEstimate
 from comet_graph.runtime.bounds.probe import Probe
 from comet_graph.runtime.bounds.sampling import sample
 from comet_graph.runtime.bounds.step_watch import Ending, StepWatch
-from comet_graph.runtime.bounds.whitening import MOST_MAGNIFICATION, WhiteningWatch, is_any_waiting
+from comet_graph.runtime.bounds.whitening import WhiteningWatch
 from comet_graph.runtime.spec import Edge, Policy
 from comet_graph.runtime.storage.bound import TIGHTEST, Bound
 from comet_graph.runtime.storage.scales import Survey
@@ -179,15 +179,9 @@ class Manager:
             self._reallocate()
 
     def _follow_optimizer(self) -> None:
-        """Bounds tighten at once, also those that no probe moves. Until a gradient is seen, the worst is assumed."""
-        watch, before = self.whitening, self.noise.magnification
-        is_first, was_guess = not (watch.has_searched or self.steps), watch.is_guessing
-        watch.has_searched = True
-        has_stayed_away = was_guess and self.noise.last_ending in (Ending.APPLIED, Ending.CLEARED)
-        if fresh := watch.take() or float(has_stayed_away):
-            self.noise.magnification, watch.is_guessing = max(fresh, 0 if was_guess else (fresh + before) / 2, 1), False
-        elif is_first and is_any_waiting():
-            self.noise.magnification, watch.is_guessing = MOST_MAGNIFICATION, True
+        """Bounds tighten at once, also those that no probe moves."""
+        before, has_stepped = self.noise.magnification, self.noise.last_ending in (Ending.APPLIED, Ending.CLEARED)
+        self.noise.magnification, was_guess = self.whitening.revise(before, not self.steps, has_stepped)
         factor = (before / self.noise.magnification) ** 0.5
         if factor < 1 or (factor > 1 and was_guess):
             self._update({name: self._scaled(name, factor) for name in filter(self.is_free, self.bounds)})

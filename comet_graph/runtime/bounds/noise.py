@@ -175,7 +175,7 @@ class NoiseEstimate:
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self.magnification = state.get("magnification", 1.0)
+        self.magnification = state["magnification"]
         self.pending, self.next_step = state["pending"], state["next_step"]
         self.last_ending = state["last_ending"] and Ending[state["last_ending"]]
         self.shares, self.earlier = ({Term(*row[:3]): row[3] for row in state[key]} for key in ("shares", "earlier"))

@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 _FAMILIES = ("muon", "shampoo", "soap")
 _LARGEST_GAIN = 3.4445**5  # of Muon's five iterations, on a gradient of norm 1
 _MOST_MATRICES = 16
-MOST_MAGNIFICATION = 1e4  # a finer error is lost in Muon's own rounding to bfloat16
+_MOST_MAGNIFICATION = 1e4  # a finer error is lost in Muon's own rounding to bfloat16
 
 
 class WhiteningWatch:
@@ -23,18 +23,25 @@ class WhiteningWatch:
 
     def __init__(self) -> None:
         self.found = 0.0
-        self.has_searched = self.is_guessing = False
+        self._has_searched = self._is_guessing = False
 
     def listen(self) -> None:
         _register_hook()
         _LISTENERS.add(self)
 
-    def take(self) -> float:
-        """The magnification since `listen`. While that is 0 it goes on listening, since a step may have many passes."""
-        found, self.found = self.found, 0.0
-        if found:
+    def revise(self, before: float, is_new: bool, has_stepped: bool) -> tuple[float, bool]:
+        """The magnification from now on, and whether `before` was a guess: the worst, until a gradient is seen."""
+        is_first, was_guess = is_new and not self._has_searched, self._is_guessing
+        found, self.found, self._has_searched = self.found, 0.0, True
+        if found:  # until then it goes on listening, since a step may have many passes
             _LISTENERS.discard(self)
-        return found
+        if found or (was_guess and has_stepped):
+            self._is_guessing = False
+            return max(found, 0 if was_guess else (found + before) / 2, 1), was_guess
+        if is_first and _is_any_waiting():
+            self._is_guessing = True
+            return _MOST_MAGNIFICATION, was_guess
+        return before, was_guess
 
 
 _LISTENERS: weakref.WeakSet[WhiteningWatch] = weakref.WeakSet()
@@ -50,7 +57,7 @@ def _whitens(kind: type) -> bool:
     return any([family in names for family in _FAMILIES])
 
 
-def is_any_waiting() -> bool:
+def _is_any_waiting() -> bool:
     """Whether such an optimizer exists. The search is slow, so it needs PyTorch's mark on a class that was used."""
     kinds = [torch.optim.Optimizer]
     for kind in kinds:
@@ -73,11 +80,11 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 def magnification(grad: Tensor) -> float:
     """About how many times a small white error's share of the square grows when the gradient is orthogonalised."""
     if type(grad) is not Tensor or grad.layout is not torch.strided:
-        return MOST_MAGNIFICATION  # a shard doesn't show the whole
+        return _MOST_MAGNIFICATION  # a shard doesn't show the whole
     matrix = (grad.cpu() if grad.is_mps else grad).flatten(1).double()  # MPS has no float64
     matrix = (matrix if len(matrix) <= matrix.shape[1] else matrix.T) / matrix.norm()
     if not matrix.isfinite().all():
         return 0.0
     squares = torch.linalg.eigvalsh(matrix @ matrix.T).clamp(min=0)
     gains = squares.reciprocal().clamp(max=_LARGEST_GAIN**2)
-    return min(float(gains.mean() / (gains * squares).sum()), MOST_MAGNIFICATION)
+    return min(float(gains.mean() / (gains * squares).sum()), _MOST_MAGNIFICATION)
