@@ -94,3 +94,14 @@ def test_depthwise_weight_gradients(monkeypatch):
         found = cpu_convolution.gradients(grad.float(), *inputs[:2], geometry, [True] * 3)
         torch.testing.assert_close(found, torch.autograd.grad(y, wide, grad), atol=1e-4, rtol=1e-4, check_dtype=False)
     assert sum(dw is not None for dw in calls) >= 30
+
+
+def test_a_pointwise_convolution_on_one_thread(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    x, weight, grad = torch.randn(2, 24, 40, 40), torch.randn(8, 24, 1, 1), torch.randn(2, 8, 40, 40)
+    arranged = [each.contiguous(memory_format=torch.channels_last) for each in (grad, x, weight)]
+    y = cpu_convolution.convolve(*arranged[1:], None, cpu_convolution.POINTWISE)
+    dx, dw, _ = cpu_convolution.gradients(*arranged, cpu_convolution.POINTWISE, [True, True, False])
+    terms = {"nihw,oikl->nohw": (x, weight), "nohw,oikl->nihw": (grad, weight), "nohw,nihw->oi": (grad, x)}
+    wanted = [torch.einsum(formula, *pair) for formula, pair in terms.items()]
+    torch.testing.assert_close([y, dx, dw.flatten(1)], wanted, atol=1e-3, rtol=1e-4)

@@ -41,6 +41,9 @@ class Geometry(NamedTuple):
         return Geometry(*outer, self.transposed, (0, *self.output_padding), self.groups)
 
 
+POINTWISE = Geometry((1, 1), (0, 0), (1, 1), False, (0, 0), 1)
+
+
 def suits_onednn(x: Tensor) -> bool:
     plain = type(x) is Tensor and x.is_cpu and x.dtype == torch.float32
     return plain and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
@@ -51,6 +54,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry)
         return torch.convolution(x, weight, bias, *geometry)
     if _is_tiny(x, weight, geometry):
         return _unfolded(x, weight, weight.shape[2:], bias, geometry.stride, geometry.padding)
+    geometry = _for_one_thread(x, weight, geometry)
     if not _misses_onednn(x, geometry) or (x.requires_grad and torch.is_grad_enabled()):
         return torch.convolution(x, weight, bias, *geometry)
     if geometry.transposed:
@@ -66,6 +70,7 @@ def gradients(
         return _backward(grad, x, weight, grad.shape[1:2] if wanted[2] else None, *geometry, wanted)
     if _is_tiny(x, weight, geometry):
         return _unfolded_backward(grad, x, weight, weight.shape[2:], geometry.stride, geometry.padding, wanted)
+    geometry = _for_one_thread(x, weight, geometry)
     if _misses_onednn(x, geometry):
         dx, dw = _gradients_by_planes(grad, x, weight, geometry, wanted)
     elif wanted[1] and _HAS_AVX2_ONLY and _is_lone_volume(x, geometry):  # its weight's gradient would be unfolded
@@ -104,6 +109,12 @@ def _unfolds_to_little(
     if strides != dense[0] or any(n > 1 and a != b for n, a, b in zip(weight, weight_strides, dense[1], strict=True)):
         return False
     return max(x.numel() * weight[2:].numel() / math.prod(geometry.stride), weight.numel()) <= _TINY
+
+
+def _for_one_thread(x: Tensor, weight: Tensor, geometry: Geometry) -> Geometry:
+    """There PyTorch keeps a small batch's 1×1 window from oneDNN, at half the speed, unless it is dilated."""
+    is_missed = torch.get_num_threads() == 1 and geometry == POINTWISE and weight.shape[2:] == (1, 1)
+    return geometry._replace(dilation=(2, 2)) if is_missed and suits_onednn(x) else geometry
 
 
 def _is_lone_volume(x: Tensor, geometry: Geometry) -> bool:

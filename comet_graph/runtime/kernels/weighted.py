@@ -239,4 +239,5 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
     image = x.reshape(1, rows, 1, inputs).permute(0, 3, 1, 2)
     kernel = weight.contiguous().view(outputs, 1, 1, inputs).permute(0, 3, 1, 2)
-    return F.conv2d(image, kernel, bias).permute(0, 2, 3, 1).reshape(*x.shape[:-1], outputs)
+    y = cpu_convolution.convolve(image, kernel, bias, cpu_convolution.POINTWISE)
+    return y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], outputs)
