@@ -46,7 +46,7 @@ def _checkpointed_with_chunked_loss(module: Any) -> Callable[..., dict[str, Tens
         states, labels = model.base_model(input_ids, **mask).last_hidden_state[:, :-1][counted], labels[:, 1:][counted]
         for chunk, wanted in zip(states.detach().split(_LOSS_CHUNK), labels.split(_LOSS_CHUNK), strict=True):
             errors = F.linear(chunk, table.detach()).softmax(1)
-            errors.scatter_add_(1, wanted[:, None], -torch.ones(len(chunk), 1)).div_(len(states))
+            errors.scatter_add_(1, wanted[:, None], -errors.new_ones(len(chunk), 1)).div_(len(states))
             slopes.append(errors @ table.detach())
             if table.grad is not None:
                 table.grad.addmm_(errors.t(), chunk)
@@ -105,7 +105,7 @@ def _language_job(title: str, name: str, lora: bool, rows: int = 1, **config: An
         from peft import LoraConfig, get_peft_model
         from transformers import AutoModelForCausalLM
 
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False, **config)
+        model = AutoModelForCausalLM.from_pretrained(name, use_cache=False, **{"dtype": torch.float32} | config)
         if lora:
             model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear"))
             for adapter in (weight for key, weight in model.named_parameters() if "lora_B" in key):
@@ -172,5 +172,8 @@ JOBS = {
     ),
     "smollm_padded": _language_job(
         "All 30 layers with LoRA, four padded rows of 256 tokens", "HuggingFaceTB/SmolLM2-135M", True, rows=4
+    ),
+    "smollm_bfloat16": _language_job(
+        "All 30 layers with LoRA in bfloat16, 1,024 tokens", "HuggingFaceTB/SmolLM2-135M", True, dtype=torch.bfloat16
     ),
 }
