@@ -66,7 +66,7 @@ class Buffer:
         return self.data.numel()
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Packed:
     """A floating-point tensor, compressed within an error bound."""
 

@@ -12,9 +12,11 @@ from torch import nn
 from torch.testing import assert_close
 
 import comet_graph
+from comet_graph.measure.meters import TensorMeter
 from comet_graph.runtime.network import manager_of
 from comet_graph.runtime.steps import fusion
 from comet_graph.runtime.steps.listing import ListedRun, Listings
+from comet_graph.runtime.storage.spill import SpillStore
 
 pytestmark = pytest.mark.filterwarnings("ignore::comet_graph.CometWarning")
 
@@ -54,6 +56,30 @@ def test_files(tmp_path, monkeypatch, same, make, tiles):
     force_tiles(monkeypatch, tiles)
     twin = make()
     assert same(story)
+
+
+@pytest.mark.parametrize("policy", ["noise", "lossless"])
+def test_lists_spill_to_stay_within_a_budget(monkeypatch, same, policy):
+    """The codes are far larger than planned. Exact values are planned to be offloaded."""
+
+    def story():
+        net, found = steady(comet_graph.wrap(copy.deepcopy(module), memory_budget=budget, **options)), []
+        for _ in range(4):
+            net.zero_grad(set_to_none=False)
+            spilled.clear()
+            x = torch.randn(16, 8, 32, 32)
+            peak = TensorMeter().read(lambda x=x: net(x).sum()).peak
+            found.append(([weight.grad.clone() for weight in net.parameters()], sum(spilled)))
+        assert spilled and peak <= budget
+        return found
+
+    force_tiles(monkeypatch, 4)
+    spilled, put, budget = [], SpillStore.put, 4 * 2**20
+    monkeypatch.setattr(SpillStore, "put", lambda store, x: spilled.append(x.nbytes) or put(store, x))
+    layers = [(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()) for _ in range(12)]
+    module = nn.Sequential(*(layer for group in layers for layer in group))
+    options = {"policy": policy} | ({"error_bounds": {"*": 1e-6}} if policy == "noise" else {})
+    assert same(story) > 20
 
 
 @pytest.mark.parametrize("seed", range(20, 26))

@@ -59,8 +59,7 @@ class AuditedGraph:
             if is_due and _has_say(tape) and _may_wait(arguments):
                 return _Audit(self, compute, tape, arguments).forward(tape, arguments)
             is_lossless = current.is_audited and self.key in manager.audits.unrepeatable
-            # A budget spills by what each step's data comes to.
-            if (is_meta or manager.is_steady()) and tape.budget is None and not is_lossless:
+            if (is_meta or manager.is_steady()) and not is_lossless:
                 tape.listed = self.listings.for_run(current, inputs)
         return _complete(compute, tape, arguments, is_lossless)
 

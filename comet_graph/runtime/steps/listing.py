@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from comet_graph.codec import Packed
 from comet_graph.runtime.bounds.manager import Pass
 from comet_graph.runtime.running_statistics import momentum_now
 from comet_graph.runtime.steps.forward import Run, Storage
 from comet_graph.runtime.steps.launches import Launches
 from comet_graph.runtime.steps.recorder import Recorder
 from comet_graph.runtime.steps.template import Template
-from comet_graph.runtime.storage.sources import Kept, Stored
+from comet_graph.runtime.storage.sources import Codes, Kept, Stored
 from comet_graph.runtime.tiles import Part, address
 
 Gradients = Sequence[Tensor | None]
@@ -166,6 +167,12 @@ def _kept(name: str, parts: Sequence[Part], values: Sequence[Tensor]) -> Kept:
     return kept
 
 
+def _codes(name: str, found: Sequence[Packed]) -> Codes:
+    codes = Codes(name)
+    codes.chunks.items = {Part((row, row + 1)): packed for row, packed in enumerate(found)}
+    return codes
+
+
 class Unlisted:
     """A run that is written down as it goes. Its `result` is what backward will use."""
 
@@ -223,10 +230,16 @@ class ListedRun:
             self.stored[name] = self.data[place]
             self.borrowed += [self.data[place]] * is_borrowed
 
+    def expose_codes(self) -> None:
+        """Adds them to `stored` and `leaves`, where a budget finds what to spill and to fetch."""
+        for name, _, places in self.listed.codes:
+            self.stored[name] = _codes(name, [self.data[place] for place in places])
+        self.leaves.append(_codes("", [x for x in self.data if isinstance(x, Packed)]))
+
     def held_bytes(self) -> list[tuple[str, int, int]]:
         found = []
-        for name, kept in self.stored.items():
-            found.append((name, kept.raw_bytes, kept.raw_bytes))
+        for name, place, _ in self.listed.kept:
+            found.append((name, self.data[place].raw_bytes, self.data[place].raw_bytes))
         for name, raw, places in self.listed.codes:
             size = 0
             for place in places:
@@ -242,7 +255,9 @@ class ListedRun:
 
     def gradients(self, grads: Gradients, work_out: Callable[[Run, Gradients], Gradients]) -> Gradients:
         """Uses up the data."""
-        backwards, form = self.listed.backwards, tuple(form_of(grads))
+        # A value that was spilled or copied has lost its gaps.
+        strides = [x.stride() for place in self.listed.leaves for x in self.data[place].chunks.items.values()]
+        backwards, form = self.listed.backwards, (*form_of(grads), *strides)
         if form not in backwards and len(backwards) < _MOST_BACKWARDS and self.listed.refusals < _TRIES:
             return self._write_backward(form, grads, work_out)
         if (launches := backwards.get(form)) is None or (launches.tables and not launches.is_sound()):

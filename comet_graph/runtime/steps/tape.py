@@ -174,8 +174,10 @@ class Tape:
         for position, name in run.script.read_weights:
             if type(tensors[position]) is Tensor:
                 self.saved.note(name, tensors[position])
-        if self.last_run is not None and self.budget is not None:
-            run.earlier = self.last_run.leaves
+        if self.budget is not None:
+            run.earlier = self.last_run.leaves if self.last_run is not None else ()
+            if isinstance(run, ListedRun):
+                run.expose_codes()
         self.last_run = run
         for name, stored in run.stored.items():
             if name in self.edges and self.edges[name].offload:
@@ -193,7 +195,7 @@ class Tape:
             return
         self.unspillable_bytes += sum(self.last_run.mask_bytes().values())
         for name, stored in self.last_run.stored.items():
-            if name in self.edges and not stored.spilled:
+            if name in self.edges and not stored.is_spilled:
                 self.resident.append(stored)
                 self.resident_bytes += stored.allocated_bytes
         working = region.working_bytes * self.batch / budget.batch

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from comet_graph import codec
 from comet_graph.codec import Vector
+from comet_graph.codec.packed import Buffer
 from comet_graph.errors import CometError
 from comet_graph.runtime.kernels.base import per_channel
 from comet_graph.runtime.kernels.norms import LiveNorm
 from comet_graph.runtime.runner import StepRunner
 from comet_graph.runtime.spec import Edge
 from comet_graph.runtime.storage.bound import Bound
-from comet_graph.runtime.storage.spill import SpilledItem, SpillStore
+from comet_graph.runtime.storage.spill import SpilledBuffer, SpilledItem, SpillStore
 from comet_graph.runtime.storage.units import step_for
 from comet_graph.runtime.tiles import Chunks, Part, address, take, tensor_bytes, unpacked, within
 
@@ -76,8 +77,7 @@ class Stored(Source):
         self.name = name
         self.chunks: Chunks[Any] = Chunks()
         self.raw_bytes = 0
-        self.spilled: dict[Part, SpilledItem] = {}
-        self.spilled_bytes = 0
+        self.is_spilled = False
 
     @property
     def leaves(self) -> Sequence["Stored"]:
@@ -85,7 +85,7 @@ class Stored(Source):
 
     @property
     def nbytes(self) -> int:
-        return self.spilled_bytes + sum(item.nbytes for item in self.chunks.items.values())
+        return self.raw_bytes
 
     @property
     def expected_bytes(self) -> int:
@@ -101,26 +101,20 @@ class Stored(Source):
         raise NotImplementedError
 
     def spill(self, spill_store: SpillStore) -> None:
-        if not self.spilled:
-            self.spilled = {part: spill_store.put(item) for part, item in self.chunks.items.items()}
-            self.spilled_bytes = self.nbytes
-            self.chunks.items = {}
+        raise NotImplementedError
 
     def prefetch(self) -> None:
-        for item in self.spilled.values():
-            item.start()
+        raise NotImplementedError
 
     def fetch(self) -> None:
-        if self.spilled:
-            self.prefetch()
-            self.chunks.items = {part: item.wait() for part, item in self.spilled.items()}
-            self.spilled, self.spilled_bytes = {}, 0
+        raise NotImplementedError
 
 
 class Kept(Stored):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.versions: list[int] = []
+        self.spilled: dict[Part, SpilledItem] = {}
 
     def write(self, part: Part, value: Tensor) -> None:
         self.chunks.items[part] = value.detach()
@@ -135,12 +129,17 @@ class Kept(Stored):
                 self.versions[index] = own._version
 
     def spill(self, spill_store: SpillStore) -> None:
-        super().spill(spill_store)
-        self.versions = []
+        self.spilled |= {part: spill_store.put(x) for part, x in self.chunks.items.items()}
+        self.chunks.items, self.versions, self.is_spilled = {}, [], True
+
+    def prefetch(self) -> None:
+        for item in self.spilled.values():
+            item.start()
 
     def fetch(self) -> None:
         if self.spilled:
-            super().fetch()
+            self.prefetch()
+            self.chunks.items, self.spilled = {part: item.wait() for part, item in self.spilled.items()}, {}
         for x, version in zip(self.chunks.items.values(), self.versions, strict=False):
             if x._version != version:
                 raise CometError(
@@ -151,7 +150,39 @@ class Kept(Stored):
         return self.chunks.gather(part, lambda x, _, wanted: take(x, wanted))
 
 
-class Coded(Stored):
+class Codes(Stored):
+    """Packed tensors. Each is spilled in place, so several of these may hold the same one."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(packed.nbytes for packed in self.chunks.items.values())
+
+    @property
+    def expected_bytes(self) -> int:
+        return sum([packed.expected_bytes for packed in self.chunks.items.values()])
+
+    @property
+    def allocated_bytes(self) -> int:
+        return sum([packed.buffer.data.numel() for packed in self.chunks.items.values()])
+
+    def spill(self, spill_store: SpillStore) -> None:
+        for packed in () if self.is_spilled else self.chunks.items.values():
+            packed.buffer = SpilledBuffer(spill_store.put(packed.buffer.settle()))
+        self.is_spilled = True
+
+    def prefetch(self) -> None:
+        for packed in self.chunks.items.values():
+            if isinstance(packed.buffer, SpilledBuffer):
+                packed.buffer.item.start()
+
+    def fetch(self) -> None:
+        self.prefetch()
+        for packed in self.chunks.items.values():
+            if isinstance(packed.buffer, SpilledBuffer):
+                packed.buffer = Buffer(packed.buffer.item.wait())
+
+
+class Coded(Codes):
     """A compressed value, on one grid for all its channels unless its bound has scales. Zeros and signs stay exact."""
 
     symbols = codec.Symbols.SIGNED
@@ -165,14 +196,6 @@ class Coded(Stored):
         self.elements = 0
         self.scales = bound.scales
         self.checksum: Tensor | None = None  # on probe steps, to notice a batch that is repeated
-
-    @property
-    def expected_bytes(self) -> int:
-        return self.spilled_bytes + sum([packed.expected_bytes for packed in self.chunks.items.values()])
-
-    @property
-    def allocated_bytes(self) -> int:
-        return sum(packed.buffer.data.numel() for packed in self.chunks.items.values())
 
     @property
     def is_turned(self) -> bool:

@@ -3,25 +3,22 @@
 import tempfile
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
 from typing import IO, Any
 
 import torch
 from torch import Tensor
 
-from comet_graph.codec.packed import Buffer, Packed
+from comet_graph.codec.packed import Buffer
 from comet_graph.errors import CometError
 
 
 class SpilledItem:
-    """Brings one tensor or packed tensor back. `start` begins the transfer and `wait` ends it."""
+    """Brings one tensor back. `start` begins the transfer and `wait` ends it."""
 
-    def __init__(self, item: Tensor | Packed) -> None:
-        data = item.buffer.settle() if isinstance(item, Packed) else item
+    def __init__(self, data: Tensor) -> None:
         # A view with gaps or repeats becomes dense; a dense layout stays as it is.
         self.form = torch.empty_like(data, device="meta")
         self.device = data.device
-        self.shell = replace(item, buffer=Buffer(self.form)) if isinstance(item, Packed) else None
         self.store(data if data.stride() == self.form.stride() else data.clone())
 
     def store(self, data: Tensor) -> None:
@@ -30,15 +27,20 @@ class SpilledItem:
     def start(self) -> None:
         raise NotImplementedError
 
-    def arrived(self) -> Tensor:
+    def wait(self) -> Tensor:
         raise NotImplementedError
 
-    def wait(self) -> Tensor | Packed:
-        return self.arrived() if self.shell is None else replace(self.shell, buffer=Buffer(self.arrived()))
+
+class SpilledBuffer(Buffer):
+    """Takes the place of a code's bytes, so that everything that refers to the code lets go of them at once."""
+
+    def __init__(self, item: SpilledItem) -> None:
+        super().__init__(item.form)
+        self.item = item
 
 
 class _InFile(SpilledItem):
-    def __init__(self, item: Tensor | Packed, spill_store: "SpillStore") -> None:
+    def __init__(self, item: Tensor, spill_store: "SpillStore") -> None:
         self.spill_store = spill_store
         self.future: Future[Tensor] | None = None
         super().__init__(item)
@@ -55,7 +57,7 @@ class _InFile(SpilledItem):
         self.spill_store.read(self.offset, _raw_bytes(data))
         return data
 
-    def arrived(self) -> Tensor:
+    def wait(self) -> Tensor:
         assert self.future is not None
         return self.future.result().to(self.device)
 
@@ -63,7 +65,7 @@ class _InFile(SpilledItem):
 class _OnHost(SpilledItem):
     """Copies run on a side stream, so they overlap the layers around them."""
 
-    def __init__(self, item: Tensor | Packed, stream: torch.cuda.Stream) -> None:
+    def __init__(self, item: Tensor, stream: torch.cuda.Stream) -> None:
         self.stream = stream
         self.data: Tensor | None = None
         super().__init__(item)
@@ -84,7 +86,7 @@ class _OnHost(SpilledItem):
         on_device.record_stream(self.stream)  # keeps the allocator from reusing it mid-copy
         self.copied = self.stream.record_event()
 
-    def arrived(self) -> Tensor:
+    def wait(self) -> Tensor:
         assert self.data is not None
         torch.cuda.current_stream(self.device).wait_event(self.copied)
         return self.data
@@ -103,7 +105,7 @@ class SpillStore:
         if self.file is not None:
             self.file.close()
 
-    def put(self, item: Tensor | Packed) -> SpilledItem:
+    def put(self, item: Tensor) -> SpilledItem:
         if item.device.type != "cuda":
             return _InFile(item, self)
         self.stream = self.stream or torch.cuda.Stream(item.device)
