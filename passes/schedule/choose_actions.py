@@ -13,7 +13,8 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from comet_graph.errors import CometError
-from comet_graph.ir.plan import Choice, Plan, elements, is_kernel, kernel_of
+from comet_graph.ir import annotations
+from comet_graph.ir.plan import Choice, Plan, elements, is_kernel, kernel_of, present
 from comet_graph.passes.schedule.form_regions import sliced_inputs
 from comet_graph.passes.schedule.routes import Routes
 from comet_graph.runtime.kernels.norms import LiveNorm
@@ -27,6 +28,7 @@ _START = {False: 0.1, True: 0.03}
 # Typical bits per element once the bounds have settled, by policy and by whether a smooth kernel reads the value.
 _BITS = {"noise": {False: 4.0, True: 5.7}, "comet": {False: 4.0, True: 6.0}, "fixed": {False: 4.0, True: 6.0}}
 _PINNED_BITS = 8.0
+_BITS_BESIDE_IDLE_SCALE = 7.5
 
 
 def choose_actions(plan: Plan) -> None:
@@ -152,9 +154,35 @@ def _choose_bounds(plan: Plan) -> None:
         if name in smooth and node is not None and _is_derived(plan, plan.values[name]):
             smooth.update(str(x.name) for x in sliced_inputs(node))
     bits = _BITS.get(plan.settings.policy, _BITS["fixed"])
+    fine = _beside_idle_scales(plan) if plan.settings.policy == "noise" else set()
     for name, choice in plan.choices.items():
         edge = replace(choice.edge, bound=_START[name in smooth])
-        plan.choices[name] = Choice(edge, choice.reason, bits[name in smooth])
+        plan.choices[name] = Choice(
+            edge, choice.reason, _BITS_BESIDE_IDLE_SCALE if name in fine else bits[name in smooth]
+        )
+
+
+def _beside_idle_scales(plan: Plan) -> set[str | None]:
+    """The inputs of two norms with a ReLU and a depthwise convolution between them, as in MobileNet.
+
+    The second undoes the first one's scale, whose gradient is then so small that it bears very little noise.
+    """
+    found: set[str | None] = set()
+    for name, y in plan.values.items():
+        conv = y.producer()
+        if conv is None or conv.op_type != "conv" or not _norms_reading(plan, name):
+            continue
+        x, weight = list(present(conv.inputs))[:2]
+        gate = x.producer()
+        if (
+            gate is not None
+            and gate.op_type in ("relu", "clip")
+            and (annotations.shape_at(weight, 1) or ())[1:2] == (1,)
+        ):
+            norm = next(present(gate.inputs)).producer()
+            if norm is not None and is_kernel(norm) and isinstance(kernel_of(norm), LiveNorm):
+                found |= {name, next(present(norm.inputs)).name}
+    return found
 
 
 def has_own_bound(plan: Plan, name: str) -> bool:

@@ -58,12 +58,11 @@ def test_files(tmp_path, monkeypatch, same, make, tiles):
     assert same(story)
 
 
-@pytest.mark.parametrize("policy", ["noise", "lossless"])
-def test_lists_spill_to_stay_within_a_budget(monkeypatch, same, policy):
-    """The codes are far larger than planned. Exact values are planned to be offloaded."""
+def test_lists_spill_to_stay_within_a_budget(monkeypatch, same):
+    """The codes are far larger than planned, and one value is kept exactly."""
 
     def story():
-        net, found = steady(comet_graph.wrap(copy.deepcopy(module), memory_budget=budget, **options)), []
+        net, found = steady(comet_graph.wrap(copy.deepcopy(module), memory_budget=budget, error_bounds=bounds)), []
         for _ in range(4):
             net.zero_grad(set_to_none=False)
             spilled.clear()
@@ -78,7 +77,7 @@ def test_lists_spill_to_stay_within_a_budget(monkeypatch, same, policy):
     monkeypatch.setattr(SpillStore, "put", lambda store, x: spilled.append(x.nbytes) or put(store, x))
     layers = [(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()) for _ in range(12)]
     module = nn.Sequential(*(layer for group in layers for layer in group))
-    options = {"policy": policy} | ({"error_bounds": {"*": 1e-6}} if policy == "noise" else {})
+    bounds = {"*": 1e-6, "3/conv": 0}
     assert same(story) > 20
 
 

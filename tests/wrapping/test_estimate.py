@@ -100,6 +100,17 @@ def test_recurrent_layers_and_message_passing_are_within_a_tenth(build, shape):
         assert total == pytest.approx(measured_total(net, x, "float32", steps), rel=0.1), side
 
 
+def test_codes_around_a_depthwise_convolution_are_taken_to_be_finer():
+    def held(groups):
+        layers = [
+            x for _ in range(4) for x in (nn.Conv2d(16, 16, 3, 1, 1, groups=groups), nn.BatchNorm2d(16), nn.ReLU())
+        ]
+        net = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 4))
+        return estimate(net, torch.randn(8, 16, 32, 32)).to_dict()["planned"]["held_bytes"]
+
+    assert 1.5 < held(16) / held(1) < 2
+
+
 def test_a_float32_mixture_of_experts_is_estimated():
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2}
