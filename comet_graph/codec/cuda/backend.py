@@ -8,7 +8,7 @@ from torch import Tensor
 from comet_graph.codec import reference
 from comet_graph.codec.chain import AXES, MOST_LINKS, MOST_TENSORS, Chain
 from comet_graph.codec.cuda import jobs
-from comet_graph.codec.cuda.compiler import GROUPS, ITEMS, TALLY_BYTES, VECTORS
+from comet_graph.codec.cuda.compiler import CHAIN_ITEMS, GROUPS, TALLY_BYTES, VECTORS
 from comet_graph.codec.cuda.device import Device, EntryPoint
 from comet_graph.codec.cuda.scratch import Collector, LateBuffer, Storage
 from comet_graph.codec.grid import Grid
@@ -122,7 +122,7 @@ def apply_mask(words: Tensor, start: int, grad: Tensor, scale: float, leak: floa
 
 def run_chain(chain: Chain, *tensors: Tensor) -> None:
     (program, walk, numbers), unused = chain, (0,) * (MOST_TENSORS - len(tensors))
-    threads = walk[0] * walk[1] * walk[2] * -(-walk[3] // ITEMS)
+    threads = walk[0] * walk[1] * walk[2] * -(-walk[3] // CHAIN_ITEMS)
     job = (*walk, *unused * (AXES - 1), *map(Tensor.data_ptr, tensors), *unused, *(numbers + _NO_NUMBERS)[:MOST_LINKS])
     collectors[tensors[-1].device].device.launch(jobs.RUN_CHAIN, program, -(-threads // 32), *job)
 

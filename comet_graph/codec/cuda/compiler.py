@@ -22,7 +22,7 @@ ELEMENT_NAMES = {torch.float32: "FLOAT32", torch.float16: "FLOAT16", torch.bfloa
 WARPS = 4  # in a thread block
 VECTORS = 4  # 16-byte loads that a lane keeps in flight, for masks and statistics
 GROUPS = 4  # sets of 32 pooling offsets that a warp takes
-ITEMS = 8  # elements that a thread takes, in a pointwise chain
+CHAIN_ITEMS = 8  # elements that a thread takes, in a pointwise chain
 TALLY_BYTES = 32  # one warp's share of the statistics
 
 # Each operation rounds once and keeps subnormals, as on the CPU.
@@ -54,7 +54,7 @@ def definitions(variant: Variant) -> list[str]:
         "PROGRAM": _spelt_out(variant) if isinstance(variant, Program) else "",
         "MOST_TENSORS": MOST_TENSORS,
         "MOST_LINKS": MOST_LINKS,
-        "ITEMS": ITEMS,
+        "CHAIN_ITEMS": CHAIN_ITEMS,
         "SYMBOL_LIMIT": f"{packed.SYMBOL_LIMIT}f",
         "LEAST_RMS": f"{LEAST_RMS}f",
         "COUNTER_FACTOR": f"{COUNTER_FACTOR}u",

@@ -1,6 +1,8 @@
 // A chain of pointwise operations. PROGRAM spells it out with the three macros below. A thread takes ITEMS of a row.
 #include "element.cuh"
 
+constexpr int ITEMS = CHAIN_ITEMS;
+
 struct ChainJob {
     i64 sizes[4];
     i64 strides[MOST_TENSORS][3];
