@@ -32,8 +32,8 @@ DEVICE void load(const void* tensor, i64 first, int count, float (&values)[ITEMS
     } else if (count == ITEMS && is_aligned(start)) {
         const Vector vectors[2] = {((const Vector*)start)[0], ((const Vector*)start)[BYTES / 4]};
 #pragma unroll
-        for (int item = 0; item < ITEMS; ++item)
-            values[item] = widened<TYPE>(vectors[item * BYTES / 16].words[item * BYTES / 4 % 4] >> item * BYTES % 4 * 8);
+        for (int item = 0, at = 0; item < ITEMS; ++item, at += BYTES)
+            values[item] = widened<TYPE>(vectors[at / 16].words[at / 4 % 4] >> at % 4 * 8);
     } else {
 #pragma unroll
         for (int item = 0; item < ITEMS; ++item)
@@ -48,9 +48,9 @@ DEVICE void store(void* tensor, i64 first, int count, const float (&values)[ITEM
     bool is_whole = count == ITEMS && is_aligned(start);
     Vector vectors[2] = {};
 #pragma unroll
-    for (int item = 0; item < ITEMS; ++item) {
+    for (int item = 0, at = 0; item < ITEMS; ++item, at += BYTES) {
         u32 bits = narrowed<TYPE>(values[item]);
-        vectors[item * BYTES / 16].words[item * BYTES / 4 % 4] |= bits << item * BYTES % 4 * 8;
+        vectors[at / 16].words[at / 4 % 4] |= bits << at % 4 * 8;
         if (is_whole || item >= count) continue;
         if (BYTES == 4) ((u32*)start)[item] = bits;
         else ((u16*)start)[item] = bits;
