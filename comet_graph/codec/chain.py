@@ -1,6 +1,5 @@
 """A chain of pointwise operations, which a back end runs in one launch."""
 
-import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -32,10 +31,6 @@ class Program(NamedTuple):
     @property
     def types(self) -> list[torch.dtype]:
         return [*self.loads, *(link.dtype for link in self.links)]
-
-    def __str__(self) -> str:
-        """Names its compiled kernel."""
-        return hashlib.sha256(repr(self).encode()).hexdigest()[:16]
 
 
 class Chain(NamedTuple):

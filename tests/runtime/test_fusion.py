@@ -9,8 +9,9 @@ from cuda_places import device  # noqa: F401
 from torch.testing import assert_close
 
 from comet_graph import codec, native
-from comet_graph.codec import backends, cpu, reference
+from comet_graph.codec import backends, cpu
 from comet_graph.codec.chain import Chain, Link, Program, walk_of
+from comet_graph.codec.pointwise import _agrees
 from comet_graph.runtime.steps import fusion
 from comet_graph.runtime.steps.launches import Launches
 from comet_graph.runtime.steps.recorder import Recorder
@@ -90,7 +91,7 @@ KINDS = ["binary", "binary", "binary", "in place", "halves", "cast", "mask", "ot
 
 
 def test_random_steps():
-    assert sum(count_chains_of(seed, [*KINDS, "activation"]) for seed in range(12)) > 12
+    assert sum(count_chains_of(seed, [*KINDS, "activation"]) for seed in range(150)) > 150
 
 
 def test_random_steps_through_the_cuda_kernel(device):
@@ -127,10 +128,11 @@ def test_results_take_the_place_of_inputs_that_end_but_never_of_arguments():
     assert_close([launches.run(*arguments), arguments], [step(*before), before], rtol=0, atol=0)
 
 
-def test_a_kernel_that_rounds_otherwise_is_not_used(monkeypatch):
+def test_the_trial_of_a_kernel_notices_one_other_bit():
     def run_chain(chain, *tensors):
-        reference.run_chain(chain, *tensors)
+        cpu.run_chain(chain, *tensors)
         tensors[-1][7] *= 1 + 2**-23
 
-    monkeypatch.setattr(cpu, "run_chain", run_chain)
-    assert "fused" not in listed(lambda a: a * a + a, torch.randn(4, 32)).source
+    links = Link("mask", (0, 2), torch.bfloat16), Link("add", (1, 3), torch.float32)
+    program, place = Program((torch.bfloat16, torch.float32, torch.bool), links, (3, 4)), torch.device("cpu")
+    assert _agrees(program, place, cpu.run_chain) and not _agrees(program, place, run_chain)
