@@ -22,9 +22,9 @@ from comet_graph.codec.cpu.norm_launch import (
     normalise,
     normalise_and_encode,
 )
-from comet_graph.codec.cpu.pointwise import run_chain
+from comet_graph.codec.cpu.pointwise import pointwise, run_chain
 from comet_graph.codec.cpu.typical import typical_step
-from comet_graph.native.kernels import note_sources
+from comet_graph.native.kernels import compiled, note_sources
 
 __all__ = [
     "apply_mask",
@@ -49,3 +49,4 @@ __all__ = [
 
 _HERE = Path(__file__).parent
 note_sources(__name__, [*_HERE.glob("*.py"), *_HERE.parent.glob("*.py")])
+compiled(pointwise)  # it is first needed in a settled step, which shouldn't stop for the compiler
