@@ -12,6 +12,7 @@ from region_cases import force_tiles
 from torch import nn
 
 import comet_graph
+from comet_graph.runtime.bounds import best_fit
 from comet_graph.runtime.bounds.noisy_reader import NoisyReader
 from comet_graph.runtime.network import manager_of
 from comet_graph.runtime.storage.sources import Coded
@@ -137,6 +138,7 @@ def test_the_share_holds_for_small_channels_beside_a_huge_one(tmp_path, monkeypa
         (output * torch.randn_like(output)).mean().backward()
 
     force_tiles(monkeypatch, 4)
+    monkeypatch.setattr(best_fit, "_TIME_SHARE", 1e9)  # or the coder, and so the ratio, would follow the clock
     torch.manual_seed(0)
     net, _ = pair(tmp_path, Outliers(), torch.randn(shape))
     with comet_graph.exact(plain := copy.deepcopy(net)):  # its weights lie as the file has them
