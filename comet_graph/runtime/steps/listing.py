@@ -255,9 +255,9 @@ class ListedRun:
 
     def gradients(self, grads: Gradients, work_out: Callable[[Run, Gradients], Gradients]) -> Gradients:
         """Uses up the data."""
-        # A value that was spilled or copied has lost its gaps.
-        strides = [x.stride() for place in self.listed.leaves for x in self.data[place].chunks.items.values()]
-        backwards, form = self.listed.backwards, (*form_of(grads), *strides)
+        backwards, form = self.listed.backwards, tuple(form_of(grads))
+        for place in self.listed.leaves:  # a value that was spilled or copied has lost its gaps
+            form += tuple(map(Tensor.stride, self.data[place].chunks.items.values()))
         if form not in backwards and len(backwards) < _MOST_BACKWARDS and self.listed.refusals < _TRIES:
             return self._write_backward(form, grads, work_out)
         if (launches := backwards.get(form)) is None or (launches.tables and not launches.is_sound()):
