@@ -5,13 +5,16 @@ from torch import Tensor
 
 from comet_graph import native
 from comet_graph.codec.chain import AXES, Chain, Link
+from comet_graph.codec.layout import BLOCK
+from comet_graph.codec.reference.bits import unpack_mask
 
 
 def run_chain(chain: Chain, *tensors: Tensor) -> None:
     program, sizes, views = chain.program, chain.walk[:AXES], []
     for first, x in zip(range(AXES, len(chain.walk), AXES - 1), tensors, strict=True):
         if x.dtype is torch.int32:
-            x = (x[:, None] >> torch.arange(32, dtype=x.dtype, device=x.device) & 1).bool()
+            words, x = x, x.new_empty(x.numel() * BLOCK, dtype=torch.bool)
+            unpack_mask(words, 0, x)
         views.append(x.as_strided(sizes, (*chain.walk[first : first + AXES - 1], 1)))
     values = views[: len(program.loads)]
     for link, number in zip(program.links, chain.numbers, strict=True):

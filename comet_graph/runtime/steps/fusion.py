@@ -129,6 +129,8 @@ def _can_join(works: Sequence[Work]) -> bool:
 def _as_one(launches: Launches, run: Sequence[Line], ending: set[str]) -> list[Line] | None:
     """`ending` has the memories that no later line reads."""
     works: list[Work] = [line.work for line in run if line.work]
+    if not works:
+        return None
     program, loads, stores = _program(works, ending)
     tensors = [*loads, *stores]
     is_shorter = len(tensors) < sum(len(work.places) for work in works)
